@@ -1,0 +1,102 @@
+"""One checked attention call, as the ops and the backends see it, and the tensors that it produces."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmask.plan import Plan
+
+# The rows of `stats`, [B, Hq, 3, Lq]. The backward pass recomputes a weight as
+# `exp2((score - TOP) * unit - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
+# A query that sees no key has TOP 0, LOG2_SUM +inf and an LSE of -inf, or of its sink.
+LSE, TOP, LOG2_SUM = range(3)
+STAT_ROWS = 3
+LOG2_E = 1.4426950408889634
+
+
+class Call(NamedTuple):
+    """The arguments of `torch.ops.attnmask._fwd`, in order: differentiable tensors, other tensors, options."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    table: Tensor | None
+    sinks: Tensor | None
+    q_index: Tensor | None
+    k_index: Tensor | None
+    seed: Tensor | None
+    queries: Tensor | None
+    keys: Tensor | None
+    query_bits: Tensor | None
+    key_bits: Tensor | None
+    cells: Tensor | None
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
+    backend: str | None
+
+    @property
+    def plan(self) -> Plan | None:
+        if self.queries is None or self.keys is None:
+            return None
+        return Plan(self.queries, self.keys, self.query_bits, self.key_bits, self.cells)
+
+    @property
+    def score_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def raw_scores(self) -> bool:
+        """Whether GPU kernels keep a score, and TOP, as the bare `q . k`, with `unit = scale * log2(e)`.
+
+        Otherwise a score is the whole logit and `unit = log2(e)`.
+        """
+        return self.bias is None and self.table is None and self.softcap is None and self.score_scale > 1e-30
+
+
+class Needs(NamedTuple):
+    """Which gradients a backward pass must produce."""
+
+    q: bool
+    k: bool
+    v: bool
+    bias: bool
+    table: bool
+    sinks: bool
+
+
+class Saved(NamedTuple):
+    """What a backward pass gets beyond the call. `stats` and `grad_lse` are contiguous; the others have any strides."""
+
+    out: Tensor
+    stats: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """A backend's results. Those not needed may be None; q, k and v come from `torch.empty_like`."""
+
+    # [B, Hq, Lq], in the dtype of `stats`: `sum(out * grad_out) - grad_lse`, the sum being 0 for a dead query.
+    delta: Tensor
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+    bias: Tensor | None = None
+    table: Tensor | None = None
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def new_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Unwritten `out`, in q's memory order, and `stats`."""
+    batch, heads, q_len, dim = q.shape
+    stats = q.new_empty((batch, heads, STAT_ROWS, q_len), dtype=accumulator_dtype(q.dtype))
+    if v.shape[3] == dim:
+        return torch.empty_like(q), stats
+    order = [*sorted(range(3), key=lambda axis: -q.stride(axis)), 3]
+    return torch.empty_permuted((batch, heads, q_len, v.shape[3]), order, dtype=q.dtype, device=q.device), stats

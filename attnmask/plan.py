@@ -1,0 +1,60 @@
+"""The plan: all that a kernel knows about a mask.
+
+Queries and keys are described alike, as int32 `[batch, heads, fields, tokens]`, contiguous. Batch row `b` of a call
+uses row `b % batch`, and `heads` is 1 or the number of query heads. The fields are:
+
+LO, HI  The interval `[LO, HI)` of the other side that holds all of the token's partners. It is `[0, 0)` exactly when
+        the token has none; such a token is *dead*, and its q, k, v or gradient may hold NaN.
+TAG     Partners have equal tags, which are 0 or more. A dead token has `DEAD`.
+SOLID   1 only if every token in the interval is a partner, so that tags and bits need no test. 1 for a dead token.
+ALT     A second tag, for shared prefixes: equal ALTs make a match too. A key's ALT is its TAG.
+
+A pair is allowed when one token lies in the other's interval (either side gives the same answer), their tags match,
+and their bit, if there are bits, is set.
+
+A plan stops after the last field that it needs. With only LO and HI, every token is solid, live tokens are
+consecutive, and the intervals of neighbours touch, so no dead token lies among those that a tile visits.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LO, HI, TAG, SOLID, ALT = range(5)
+INTERVAL_FIELDS, TAGGED_FIELDS, BRANCHED_FIELDS = 2, 4, 5
+DEAD = -1
+
+WORD = 32
+CELL_ANY, CELL_ALL = 1, 2
+
+
+class Plan(NamedTuple):
+    """The last three tensors exist for dense masks only, where every live token's tag is 0."""
+
+    queries: Tensor
+    keys: Tensor
+    # int32 [batch, heads, Lq, ceil(Lk / 32)]: bit `j % 32` of word `j // 32` allows key j. Spare bits are 0.
+    query_bits: Tensor | None = None
+    # The same pairs by key: int32 [batch, heads, Lk, ceil(Lq / 32)].
+    key_bits: Tensor | None = None
+    # int8 [batch, heads, ceil(Lq / 32), ceil(Lk / 32)]: CELL_ANY and CELL_ALL flags for each 32 x 32 pairs.
+    cells: Tensor | None = None
+
+
+def word_count(tokens: int) -> int:
+    return (tokens + WORD - 1) // WORD
+
+
+def allowed_pairs(plan: Plan, i: Tensor, j: Tensor) -> Tensor:
+    """Bool `[batch, heads, len(i), len(j)]`: whether each query in `i` sees each key in `j`."""
+    queries, keys = plan.queries.index_select(-1, i)[..., None], plan.keys.index_select(-1, j)[..., None, :]
+    if plan.query_bits is not None:
+        words = plan.query_bits.index_select(2, i).index_select(3, j // WORD)
+        return (words >> (j % WORD).int() & 1).bool()
+    position = j.to(torch.int32)
+    allowed = (queries[:, :, LO] <= position) & (position < queries[:, :, HI])
+    if queries.shape[2] > TAG:
+        match = queries[:, :, TAG] == keys[:, :, TAG]
+        allowed &= match | (queries[:, :, ALT] == keys[:, :, ALT]) if queries.shape[2] > ALT else match
+    return allowed
