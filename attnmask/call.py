@@ -92,6 +92,11 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def hides_below(dtype: torch.dtype) -> float:
+    """A bias below this value hides its pair."""
+    return torch.finfo(dtype).min / 2
+
+
 def new_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Unwritten `out`, in q's memory order, and `stats`."""
     batch, heads, q_len, dim = q.shape

@@ -24,6 +24,7 @@ from torch import Tensor
 LO, HI, TAG, SOLID, ALT = range(5)
 INTERVAL_FIELDS, TAGGED_FIELDS, BRANCHED_FIELDS = 2, 4, 5
 DEAD = -1
+DEAD_TOKEN = (0, 0, DEAD, 1, DEAD)
 
 WORD = 32
 CELL_ANY, CELL_ALL = 1, 2
@@ -46,6 +47,20 @@ def word_count(tokens: int) -> int:
     return (tokens + WORD - 1) // WORD
 
 
+def new_tokens(like: Tensor, batch: int, heads: int, length: int) -> Tensor:
+    return like.new_empty((batch, heads, TAGGED_FIELDS, length), dtype=torch.int32)
+
+
+def new_bits(pairs: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Unwritten `query_bits`, `key_bits` and `cells` for a dense mask."""
+    _, heads, q_len, kv_len = pairs.shape
+    return (
+        pairs.new_empty((batch, heads, q_len, word_count(kv_len)), dtype=torch.int32),
+        pairs.new_empty((batch, heads, kv_len, word_count(q_len)), dtype=torch.int32),
+        pairs.new_empty((batch, heads, word_count(q_len), word_count(kv_len)), dtype=torch.int8),
+    )
+
+
 def allowed_pairs(plan: Plan, i: Tensor, j: Tensor) -> Tensor:
     """Bool `[batch, heads, len(i), len(j)]`: whether each query in `i` sees each key in `j`."""
     queries, keys = plan.queries.index_select(-1, i)[..., None], plan.keys.index_select(-1, j)[..., None, :]
@@ -58,3 +73,17 @@ def allowed_pairs(plan: Plan, i: Tensor, j: Tensor) -> Tensor:
         match = queries[:, :, TAG] == keys[:, :, TAG]
         allowed &= match | (queries[:, :, ALT] == keys[:, :, ALT]) if queries.shape[2] > ALT else match
     return allowed
+
+
+def check_plan(tensors: list[Tensor]) -> None:
+    """Refuses tensors whose shapes would lead a kernel outside them."""
+    wanted: list[tuple[tuple[int, ...], torch.dtype]] = []
+    if len(tensors) in (2, len(Plan._fields)) and all(tensor.dim() == 4 for tensor in tensors):
+        (batch, heads, fields, q_len), kv_len = tensors[0].shape, tensors[1].shape[3]
+        tails = [(fields, q_len), (fields, kv_len), (q_len, word_count(kv_len)), (kv_len, word_count(q_len))]
+        if fields == TAGGED_FIELDS or (len(tensors) == 2 and fields in (INTERVAL_FIELDS, BRANCHED_FIELDS)):
+            wanted = [((batch, heads, *tail), torch.int32) for tail in tails]
+            wanted.append(((batch, heads, word_count(q_len), word_count(kv_len)), torch.int8))
+    found = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    if not wanted or found != wanted[: len(found)] or any(tensor.device != tensors[0].device for tensor in tensors):
+        raise ValueError(f"plan must be the `plan` attribute of one Mask, got {found}.")

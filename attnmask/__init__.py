@@ -1,0 +1,32 @@
+"""Fused attention for PyTorch that takes segment IDs and any sequence length."""
+
+import importlib
+from typing import Any
+
+from attnmask.bias import RelativeBias
+from attnmask.functional import attention, explain
+from attnmask.integrations import disable, enable
+from attnmask.mask import Mask
+from attnmask.merging import merge
+from attnmask.positions import position_ids
+from attnmask.sdpa import scaled_dot_product_attention
+from attnmask.varlen import varlen_attention
+
+__all__ = [
+    "Mask",
+    "RelativeBias",
+    "attention",
+    "disable",
+    "enable",
+    "explain",
+    "merge",
+    "position_ids",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distributed":  # on first use, since torch's DeviceMesh and DTensor are slow to import
+        return importlib.import_module("attnmask.distributed")
+    raise AttributeError(f"module 'attnmask' has no attribute {name!r}")

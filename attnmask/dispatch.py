@@ -1,0 +1,126 @@
+"""Chooses a backend for each pass, and does the little work that is the same for all of them."""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmask.call import LSE, Call, Needs, Saved, accumulator_dtype
+from attnmask.limits import check_sizes
+
+BACKENDS = ("cuda", "triton", "torch")
+_MODULES = {"cuda": "attnmask.cuda_backend", "triton": "attnmask.triton_kernels", "torch": "attnmask.torch_backend"}
+
+# (backward, head size) for which the CUDA kernels have passed their tests on a GPU and beaten Triton there.
+CUDA_WINS: frozenset[tuple[bool, int]] = frozenset()
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+@functools.cache
+def _module(backend: str, part: str = "") -> ModuleType:
+    """Imported on first use: Triton alone takes longer to import than all of attnmask."""
+    return importlib.import_module(_MODULES[backend] + part)
+
+
+@functools.cache
+def unavailable(backend: str, device: torch.device) -> str | None:
+    """Why the backend cannot run on the device, with the remedy; None if it can."""
+    if backend == "torch":
+        return None
+    if backend == "triton" and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; on Linux, run `pip install triton`"
+    return _module(backend).unavailable(device)
+
+
+def _refusal(backend: str, call: Call, backward: bool) -> str | None:
+    return unavailable(backend, call.q.device) or _module(backend).refusal(call, backward)
+
+
+def choose(call: Call, backward: bool) -> Choice:
+    if call.backend is not None:
+        reason = _refusal(call.backend, call, backward)
+        if reason is not None:
+            which = "backward" if backward else "forward"
+            raise RuntimeError(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
+        return Choice(call.backend, "it was asked for")
+    if not call.q.is_cuda:
+        return Choice("torch", "the tensors are not on an NVIDIA GPU")
+    reason = "it is not yet verified and measured on a GPU for this pass and head size"
+    if (backward, call.q.shape[3]) in CUDA_WINS and (reason := _refusal("cuda", call, backward)) is None:
+        return Choice("cuda", "it measured fastest for this pass and head size")
+    if (triton_reason := _refusal("triton", call, backward)) is None:
+        return Choice("triton", f"not cuda, as {reason}")
+    return Choice("torch", f"not triton, as {triton_reason}")
+
+
+def planner(device: torch.device) -> ModuleType:
+    on_gpu = device.type == "cuda" and unavailable("triton", device) is None
+    return _module("triton" if on_gpu else "torch", ".planner")
+
+
+def _backend_for(call: Call, backward: bool) -> ModuleType:
+    backend = choose(call, backward).backend
+    return _module(backend if call.q.numel() and call.k.numel() else "torch")  # no kernel is launched on an empty grid
+
+
+def _as_kernels_expect(call: Call) -> Call:
+    if call.sinks is not None:
+        call = call._replace(sinks=call.sinks.to(accumulator_dtype(call.q.dtype)).contiguous())
+    if call.q_index is not None and call.k_index is not None:
+        call = call._replace(q_index=call.q_index.contiguous(), k_index=call.k_index.contiguous())
+    for name in ("queries", "keys", "query_bits", "key_bits", "cells"):
+        tensor = getattr(call, name)
+        if tensor is None:
+            break
+        if not tensor.is_contiguous():
+            call = call._replace(**{name: tensor.contiguous()})
+    return call
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    check_sizes(call.q, call.k)
+    if call.table is not None and call.table.is_cpu:
+        _check_table_indices(call.table, call.q_index, call.k_index)
+    return _backend_for(call, backward=False).forward(_as_kernels_expect(call))
+
+
+def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
+    """The needed gradients, in the order of `Needs`."""
+    out, stats, grad_out, grad_lse = saved
+    saved = Saved(out, stats.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous())
+    # A bias that is the same for all keys moves the LSE and the sink's share only, so its gradient needs no pairs.
+    row_bias = call.bias is not None and needs.bias and call.bias.shape[3] == 1
+    paired = needs._replace(bias=False) if row_bias else needs
+    delta, *found = _backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)
+    found.append(None)
+    if needs.sinks or row_bias:
+        to_sinks = torch.zeros_like(delta) if call.sinks is None else _sink_gradient_by_row(call.sinks, stats, delta)
+        if call.sinks is not None:
+            found[5] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
+        if call.bias is not None and row_bias:
+            by_row = (-to_sinks if grad_lse is None else grad_lse - to_sinks).where(stats[:, :, LSE] > -torch.inf, 0)
+            found[3] = by_row[..., None].sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
+    return [gradient for gradient, needed in zip(found, needs, strict=True) if needed]
+
+
+def _sink_gradient_by_row(sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
+    lse = stats[:, :, LSE]
+    return ((sinks[:, None] - lse).exp() * -delta).where(lse != -torch.inf, 0)
+
+
+def _check_table_indices(table: Tensor, q_index: Tensor | None, k_index: Tensor | None) -> None:
+    if q_index is not None and k_index is not None and q_index.numel() and k_index.numel():
+        first, last = int(q_index.min()) + int(k_index.min()), int(q_index.max()) + int(k_index.max())
+        if first < 0 or last >= table.shape[1]:
+            raise ValueError(
+                f"q_index + k_index runs from {first} to {last}, but the RelativeBias's table has "
+                f"{table.shape[1]} entries. Check the table against the window size or the lengths."
+            )

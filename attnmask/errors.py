@@ -1,0 +1,30 @@
+"""Error messages that more than one check gives."""
+
+from torch import Tensor
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}.")
+
+
+def require_4d(name: str, tensor: Tensor) -> None:
+    require_tensor(name, tensor)
+    if tensor.dim() != 4:
+        fixes = {
+            2: f"Use {name}[:, None, None] for [batch, keys], or {name}[None, None] for [queries, keys].",
+            3: f"Use {name}[:, None] for [batch, queries, keys], or {name}[None] for [heads, queries, keys].",
+        }
+        raise ValueError(
+            f"{name} must be 4D, [batch, heads, queries, keys], got shape {list(tensor.shape)}. "
+            + fixes.get(tensor.dim(), "Give each broadcast axis a size of 1.")
+        )
+
+
+def key_length_error(name: str, covered: int, kv_len: int) -> ValueError:
+    cause = (
+        "A mask must cover cached tokens too, not only the new ones."
+        if covered < kv_len
+        else "Build it for the true length: no length needs padding or rounding up."
+    )
+    return ValueError(f"{name} covers {covered} keys but there are {kv_len}. {cause}")

@@ -1,0 +1,163 @@
+"""Registers the attention ops with autograd, functorch and the tracers.
+
+`_fwd` and `_bwd` are opaque. An old-style `Function` sits on `_fwd`'s Autograd key: `register_autograd` costs several
+times as much a call, fails under `vmap(grad)` and gives a zero `jvp`, and a bare `Function` loses gradients in export.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnmask import dispatch, flops
+from attnmask.call import LSE, Call, Needs, Saved, new_outputs
+from attnmask.library import LIBRARY, define_opaque, map_one_by_one, stacked_on_axis_0, tile_rows
+from attnmask.plan import Plan
+
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? table, Tensor? sinks, Tensor? q_index, Tensor? k_index, "
+    "Tensor? seed, Tensor? queries, Tensor? keys, Tensor? query_bits, Tensor? key_bits, Tensor? cells, "
+    "float? scale, float? softcap, float dropout_p, str? backend"
+)
+_ARGUMENTS = len(Call._fields)
+_TENSORS = Call._fields.index("scale")
+_DIFFERENTIABLE = len(Needs._fields)
+
+
+def _real_backward(*args: Any) -> list[Tensor]:
+    return dispatch.backward(Call(*args[:_ARGUMENTS]), Saved(*args[_ARGUMENTS:-1]), Needs(*args[-1]))
+
+
+def _fake_backward(*args: Any) -> list[Tensor]:
+    qkv = [torch.empty_like(x) for x in args[:3]]
+    learned = [None if x is None else x.new_empty(x.shape) for x in args[3:_DIFFERENTIABLE]]
+    return [gradient for gradient, needed in zip(qkv + learned, args[-1], strict=True) if needed]
+
+
+def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    """A vmap rule: the samples join the batch, unless they share a parameter or a dropout seed."""
+    call = Call(*args[:_ARGUMENTS])
+    if any(x is not None for x in (call.bias, call.table, call.sinks, call.seed)):
+        return map_one_by_one(op, info, dims, args)
+    samples, batch = info.batch_size, call.q.shape[1 if dims[0] == 0 else 0]
+    plan_at = range(_TENSORS - len(Plan._fields), _TENSORS)
+    shared_plan = all(dims[at] is None for at in plan_at)
+
+    def joined(at: int, x: Any) -> Any:
+        if not isinstance(x, Tensor) or (shared_plan and at in plan_at):
+            return x
+        x = x.expand(samples, *x.shape) if dims[at] is None else x.movedim(dims[at], 0)
+        return tile_rows(x.transpose(0, 1), batch).transpose(0, 1).flatten(0, 1)
+
+    results = op(*(joined(at, x) for at, x in enumerate(args)))
+    return stacked_on_axis_0(type(results)(x.unflatten(0, (samples, batch)) for x in results))
+
+
+forward_op = define_opaque(
+    f"_fwd({_CALL}) -> (Tensor, Tensor)",
+    lambda *args: dispatch.forward(Call(*args)),
+    lambda q, k, v, *rest: new_outputs(q, v),
+    lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
+)
+backward_op = define_opaque(
+    f"_bwd({_CALL}, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] needs) -> Tensor[]",
+    _real_backward,
+    _fake_backward,
+    lambda info, dims, *args: _map_as_batch(backward_op, info, dims, args),
+)
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """Makes a second derivative raise, where it would otherwise be silently zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        return tuple(backward_op(*args[:-_DIFFERENTIABLE], args[-_DIFFERENTIABLE:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("attnmask has no second derivative: its gradients cannot be differentiated again.")
+
+
+def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*args[:_TENSORS], *results)
+    ctx.options = args[_TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None) -> tuple[Tensor | None, ...]:
+    *tensors, out, stats = ctx.saved_tensors
+    needs = ctx.needs_input_grad[:_DIFFERENTIABLE]
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    args = (*tensors, *ctx.options, out, stats, grad_out, None if grad_stats is None else grad_stats[:, :, LSE])
+    gradients = iter(_FirstDerivative.apply(*args, *needs) if torch.is_grad_enabled() else backward_op(*args, needs))
+    return *(next(gradients) if needed else None for needed in needs), *(None,) * (_ARGUMENTS - _DIFFERENTIABLE)
+
+
+def _no_forward_mode(ctx: Any, *tangents: Tensor) -> Any:
+    raise NotImplementedError("attnmask has no forward-mode derivative (jvp). Use backward mode.")
+
+
+def _below_autograd(args: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return forward_op(*args)
+
+
+class _Attention(torch.autograd.Function):
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_no_forward_mode)
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        results = _below_autograd(args)
+        _save(ctx, args, results)
+        return results
+
+
+class _TransformedAttention(torch.autograd.Function):
+    """functorch needs the `setup_context` form, whose argument binding is too slow for every call."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *args: forward_op(*args))
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_no_forward_mode)
+
+
+def _with_autograd(*args: Any) -> tuple[Tensor, Tensor]:
+    recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE])
+    return _Attention.apply(*args) if recorded or forward_ad._current_level >= 0 else _below_autograd(args)
+
+
+def _attend(*args: Any) -> tuple[Tensor, Tensor]:
+    if torch._C._len_torch_dispatch_stack():
+        flops.register()
+    if torch._C._are_functorch_transforms_active():
+        return _TransformedAttention.apply(*args)
+    # Only a tracer or a tensor subclass needs to see the trip through the Autograd key, which costs microseconds.
+    return forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(*args)
+
+
+def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:
+    """An op that is differentiable through the ops that it calls, under functorch too."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, implementation, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, implementation, "FuncTorchDynamicLayerFrontMode")
+    return getattr(torch.ops.attnmask, name).default
+
+
+LIBRARY.impl("_fwd", _with_autograd, "Autograd")
+_attend_op = define_composite(f"_attend({_CALL}) -> (Tensor, Tensor)", _attend)
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """`out` and `stats`, differentiably. Dynamo is given an op, so that it does not look inside."""
+    return _attend_op(*call) if torch.compiler.is_dynamo_compiling() else _attend(*call)

@@ -1,0 +1,5 @@
+"""Pictures of masks."""
+
+
+def draw(mask):
+    return repr(mask)

@@ -1,0 +1,238 @@
+"""Checks a mask's rules and brings them into the one form that the planners read."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmask.errors import key_length_error, require_tensor
+from attnmask.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
+
+# Offsets and window bounds saturate here, where their sums still fit an int64.
+FAR = 2**61
+
+Window = Sequence[int | None]
+
+
+class Rules(NamedTuple):
+    """The arguments of `torch.ops.attnmask._plan`, in order. Row `b` of the plan reads row `b % n` of each tensor."""
+
+    segment_ids: Tensor | None
+    q_segment_ids: Tensor | None
+    key_mask: Tensor | None  # [batch, heads, Lk]
+    block_starts: Tensor | None
+    branch_ids: Tensor | None
+    kv_lengths: Tensor | None
+    q_offsets: Tensor | None
+    batch: int
+    q_len: int
+    kv_len: int
+    q_offset: int | None
+    left: int | None
+    right: int | None  # `causal` is a right bound of 0
+    pad_id: int | None
+    device: torch.device
+
+    @property
+    def heads(self) -> int:
+        return 1 if self.key_mask is None else self.key_mask.shape[1]
+
+    @property
+    def fields(self) -> int:
+        if self.branch_ids is not None:
+            return BRANCHED_FIELDS
+        return INTERVAL_FIELDS if self.segment_ids is None and self.key_mask is None else TAGGED_FIELDS
+
+    @property
+    def queries_among_keys(self) -> bool:
+        """Whether a rule reads a query's id, block or branch at its position among the keys."""
+        shares_ids = self.segment_ids is not None and self.q_segment_ids is None
+        return shares_ids or self.block_starts is not None or self.branch_ids is not None
+
+    @property
+    def hide_any(self) -> bool:
+        hiding = (self.segment_ids, self.key_mask, self.block_starts, self.kv_lengths, self.left, self.right)
+        return any(rule is not None for rule in hiding)
+
+    def new_plan(self) -> tuple[Tensor, Tensor]:
+        rows = (self.batch, self.heads, self.fields)
+        return (
+            torch.empty((*rows, self.q_len), dtype=torch.int32, device=self.device),
+            torch.empty((*rows, self.kv_len), dtype=torch.int32, device=self.device),
+        )
+
+
+def check_rules(
+    *,
+    segment_ids: Tensor | None = None,
+    pad_id: int | None = None,
+    q_segment_ids: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    causal: bool = False,
+    block_starts: Tensor | None = None,
+    window: Window | None = None,
+    q_offset: int | Tensor | None = None,
+    branch_ids: Tensor | None = None,
+    repeat_batch: bool = False,
+    q_len: int | None = None,
+    kv_len: int | None = None,
+    device: torch.device | str | None = None,
+) -> Rules:
+    q_offsets = q_offset if isinstance(q_offset, Tensor) else None
+    offset = None if q_offset is None or isinstance(q_offset, Tensor) else _integer("q_offset", q_offset)
+    per_key = _given(segment_ids=segment_ids, key_mask=key_mask, block_starts=block_starts, branch_ids=branch_ids)
+    per_token = per_key | _given(q_segment_ids=q_segment_ids)
+    per_row = _given(kv_lengths=kv_lengths, q_offset=q_offsets)
+    for name, rule in per_token.items():
+        _check_per_token(name, rule)
+    for name, rule in per_row.items():
+        _check_per_row(name, rule)
+    per_row = {name: rule if rule.dim() else rule[None] for name, rule in per_row.items()}
+
+    if segment_ids is None and (pad_id is not None or q_segment_ids is not None):
+        name = "q_segment_ids" if pad_id is None else "pad_id"
+        raise ValueError(f"{name} needs segment_ids, the keys' ids. To hide padded keys only, pass key_mask.")
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {causal!r}.")
+    if causal and block_starts is not None:
+        raise ValueError("causal and block_starts exclude each other. To make tokens causal, start a block at each.")
+    if branch_ids is not None and not causal:
+        raise ValueError("branch_ids needs causal=True: without it, a prompt could not be shared by its branches.")
+
+    q_len, kv_len = _lengths(per_key, q_segment_ids, q_len, kv_len)
+    placed = causal or block_starts is not None or q_offset is not None
+    if segment_ids is not None and q_segment_ids is None and not placed and q_len != kv_len:
+        raise ValueError(
+            f"segment_ids is ambiguous with {q_len} queries and {kv_len} keys. To hide padded keys, pass key_mask; "
+            "to give the queries ids, pass q_segment_ids, or q_offset where they are among the keys."
+        )
+    left, right = window_bounds(window)
+    rules = Rules(
+        segment_ids,
+        q_segment_ids,
+        None if key_mask is None else key_mask[:, None],
+        block_starts,
+        branch_ids,
+        per_row.get("kv_lengths"),
+        per_row.get("q_offset"),
+        common_batch({name: rule.shape[0] for name, rule in (per_token | per_row).items()}, repeat_batch),
+        q_len,
+        kv_len,
+        None if offset is None else _saturate(offset),
+        left,
+        0 if causal else right,
+        None if pad_id is None else _pad_id(pad_id),
+        _common_device(per_token | per_row, device),
+    )
+    if rules.queries_among_keys and q_offsets is None and (offset is not None or kv_lengths is None):
+        first = kv_len - q_len if offset is None else offset
+        if first < 0 or first + q_len > kv_len:
+            raise ValueError(
+                f"{q_len} queries at q_offset {first} do not lie among the {kv_len} keys, so they have no segment, "
+                "block or branch. Correct q_offset, or pass q_segment_ids."
+            )
+    return rules
+
+
+def window_bounds(window: Window | None) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), got {window!r}. The last n keys are window=(n - 1, 0).")
+    left, right = (None if bound is None else _integer("A window bound", bound) for bound in window)
+    if (left is not None and left < 0) or (right is not None and right < 0):
+        raise ValueError(f"window bounds must be 0 or more, got {tuple(window)}. For no bound, pass None.")
+    return None if left is None else _saturate(left), None if right is None else _saturate(right)
+
+
+def common_batch(batches: dict[str, int], repeat_batch: bool) -> int:
+    """The fewest rows that a plan needs to serve all the named batch sizes."""
+    batch, source = 1, ""
+    for name, rows in batches.items():
+        if batch == 1:
+            batch, source = rows, name
+        elif rows != 1 and rows != batch:
+            if not repeat_batch or batch * rows == 0:
+                raise ValueError(
+                    f"{name} has batch {rows} but {source} has batch {batch}. A rule's batch must be 1 or the "
+                    "call's; with repeat_batch=True it may divide the call's."
+                )
+            batch = math.lcm(int(batch), int(rows))
+    return batch
+
+
+def _given(**rules: Tensor | None) -> dict[str, Tensor]:
+    return {name: rule for name, rule in rules.items() if rule is not None}
+
+
+def _integer(name: str, value: int) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    if isinstance(value, Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}.")
+    return operator.index(value)
+
+
+def _saturate(value: int) -> int:
+    return torch.sym_max(torch.sym_min(value, FAR), -FAR)
+
+
+def _pad_id(pad_id: int) -> int:
+    pad_id = _integer("pad_id", pad_id)
+    if not -(2**63) <= pad_id < 2**64:
+        raise ValueError(f"pad_id {pad_id} does not fit 64 bits, so no id can equal it.")
+    return pad_id - 2**64 if pad_id >= 2**63 else pad_id + 0  # ids are compared as int64; `+ 0` turns a bool to an int
+
+
+def _check_per_token(name: str, rule: Tensor) -> None:
+    require_tensor(name, rule)
+    if rule.dim() != 2:
+        fix = f"Add the batch axis with {name}[None]." if rule.dim() == 1 else "Pass a 4D mask as mask= instead."
+        raise ValueError(f"{name} must be [batch, length], got shape {list(rule.shape)}. {fix}")
+    if rule.is_complex() or (rule.is_floating_point() and name != "block_starts"):
+        fix = "For a 0/1 mask use .bool(); pass an additive one as bias=." if name == "key_mask" else "Use .long()."
+        raise TypeError(f"{name} must be bool or integer, got {rule.dtype}. {fix}")
+
+
+def _check_per_row(name: str, rule: Tensor) -> None:
+    require_tensor(name, rule)
+    if rule.dim() > 1:
+        raise ValueError(f"{name} must be [batch], got shape {list(rule.shape)}. Pass one number for each row.")
+    if rule.is_floating_point() or rule.is_complex() or rule.dtype == torch.bool:
+        raise TypeError(f"{name} must be integer, got {rule.dtype}. Use .long().")
+
+
+def _lengths(
+    per_key: dict[str, Tensor], q_segment_ids: Tensor | None, q_len: int | None, kv_len: int | None
+) -> tuple[int, int]:
+    for name, rule in per_key.items():
+        if kv_len is None:
+            kv_len = rule.shape[1]
+        elif rule.shape[1] != kv_len:
+            raise key_length_error(name, rule.shape[1], kv_len)
+    if kv_len is None:
+        raise ValueError("No rule tells the number of keys. Pass kv_len=, or pass the rules to attention() itself.")
+    if q_len is None:
+        q_len = kv_len if q_segment_ids is None else q_segment_ids.shape[1]
+    elif q_segment_ids is not None and q_segment_ids.shape[1] != q_len:
+        raise ValueError(
+            f"q_segment_ids covers {q_segment_ids.shape[1]} queries but there are {q_len}. Pass one id for each query."
+        )
+    q_len, kv_len = _integer("q_len", q_len), _integer("kv_len", kv_len)
+    if q_len < 0 or kv_len < 0:
+        raise ValueError(f"q_len and kv_len must be 0 or more, got {q_len} and {kv_len}.")
+    return q_len, kv_len
+
+
+def _common_device(tensors: dict[str, Tensor], device: torch.device | str | None) -> torch.device:
+    common, source = None if device is None else torch.device(device), "the mask is for"
+    for name, rule in tensors.items():
+        found = rule.device
+        if common is not None and (found.type != common.type or common.index not in (None, found.index or 0)):
+            raise ValueError(f"{name} is on {found} but {source} {common}. Move it with .to('{common}').")
+        common, source = found, f"{name} is on"
+    return torch.empty(0).device if common is None else common

@@ -1,0 +1,108 @@
+"""Walks the tiles of the score matrix that hold an allowed pair."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attnmask.call import Call
+from attnmask.plan import HI, LO, SOLID, Plan, allowed_pairs
+
+# Scores in one tile: enough to hide the cost of launching a dozen operations, few enough to stay in cache.
+_TILE_SCORES = 2**20
+_MIN_KEYS = 256
+
+
+class Strip(NamedTuple):
+    """Some queries of some batch rows, and the keys that they can reach."""
+
+    rows: slice
+    queries: slice
+    plan: Plan | None  # for these rows
+    start: int
+    end: int
+    open_start: int  # every query sees every key from here
+    open_end: int  # to here
+    width: int
+
+    @property
+    def index(self) -> tuple[slice, slice, slice]:
+        return self.rows, slice(None), self.queries
+
+    def dead_queries(self) -> Tensor | None:
+        if self.plan is None or self.open_start < self.open_end:
+            return None
+        dead = self.plan.queries[:, :, HI, self.queries, None] == 0
+        return dead if dead.any() else None
+
+
+class Tile(NamedTuple):
+    keys: slice
+    allowed: Tensor | None  # [rows|1, heads|1, queries, keys]; None if all pairs are
+    unseen: Tensor | None  # [rows|1, KV heads|1, keys, 1]: keys that may hold NaN; None if there are none
+
+
+def strips(call: Call) -> Iterator[Strip]:
+    batch, heads, q_len, _ = call.q.shape
+    kv_len, plan = call.k.shape[2], call.plan
+    if not (batch and heads and q_len and kv_len):
+        return
+    reach = kv_len
+    if plan is not None:
+        reach = math.ceil((plan.queries[:, :, HI] - plan.queries[:, :, LO]).float().mean())
+    # A strip visits about `height` keys more than its queries need, so short documents get low strips.
+    height = min(q_len, 64 if reach < 512 else 128 if reach < 2048 else 256)
+    together = max(1, min(batch, _TILE_SCORES // (heads * height * min(kv_len, 2 * reach + height))))
+    width = max(_MIN_KEYS, _TILE_SCORES // (together * heads * height))
+    for first_row in range(0, batch, together):
+        rows = slice(first_row, min(batch, first_row + together))
+        part = None if plan is None else _plan_rows(plan, rows)
+        ranges = [(0, kv_len, 0, kv_len)] * -(-q_len // height) if part is None else _ranges(part, height)
+        for first, bounds in zip(range(0, q_len, height), ranges, strict=True):
+            if bounds[0] < bounds[1]:
+                yield Strip(rows, slice(first, min(q_len, first + height)), part, *bounds, width)
+
+
+def _plan_rows(plan: Plan, rows: slice) -> Plan:
+    count = len(plan.queries)
+    if count == 1:
+        return plan
+    index = rows if rows.stop <= count else torch.arange(rows.start, rows.stop, device=plan.queries.device) % count
+    return Plan._make(None if tensor is None else tensor[index] for tensor in plan)
+
+
+def _ranges(plan: Plan, height: int) -> list[tuple[int, int, int, int]]:
+    """For each strip, the union of its queries' intervals and the part that all of them see whole."""
+    queries, kv_len = plan.queries.flatten(0, 1), plan.keys.shape[3]
+    lo, hi = queries[:, LO], queries[:, HI]
+    open_hi = hi * queries[:, SOLID] if queries.shape[1] > SOLID else hi
+    negated = torch.stack([-lo.masked_fill(hi == 0, kv_len), hi, lo, -open_hi]).amax(1)
+    maxima = pad(negated, (0, -negated.shape[1] % height), value=-kv_len).unflatten(1, (-1, height)).amax(2)
+    return [(-start, end, open_start, -open_end) for start, end, open_start, open_end in maxima.T.tolist()]
+
+
+def tiles(strip: Strip, kv_heads: int) -> Iterator[Tile]:
+    for first in range(strip.start, strip.end, strip.width):
+        last = min(strip.end, first + strip.width)
+        if strip.plan is None or (strip.open_start <= first and last <= strip.open_end):
+            yield Tile(slice(first, last), None, None)
+            continue
+        device = strip.plan.queries.device
+        i, j = (
+            torch.arange(a, b, device=device) for a, b in ((strip.queries.start, strip.queries.stop), (first, last))
+        )
+        allowed = allowed_pairs(strip.plan, i, j)
+        seen = allowed.view(torch.uint8).amax(2)
+        if seen.shape[1] > 1:
+            seen = seen.unflatten(1, (kv_heads, -1)).amax(2)
+        if seen.all():
+            yield Tile(slice(first, last), allowed, None)
+        elif len(needed := seen.amax((0, 1)).nonzero()):
+            kept = slice(int(needed[0]), int(needed[-1]) + 1)
+            unseen = seen[:, :, kept, None] == 0
+            yield Tile(
+                slice(first + kept.start, first + kept.stop), allowed[..., kept], unseen if unseen.any() else None
+            )
