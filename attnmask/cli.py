@@ -1,0 +1,16 @@
+"""The `attnmask` command."""
+
+import typer
+
+from attnmask.bench.command import bench
+from attnmask.doctor import doctor
+from attnmask.show import show
+
+app = typer.Typer(
+    help="Fused attention for PyTorch that takes segment IDs and any sequence length.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (bench, show, doctor):
+    app.command()(command)

@@ -1,0 +1,1 @@
+"""`attnmask bench`: attnmask against every installed peer, each checked before it is timed."""
