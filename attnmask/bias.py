@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnmask.errors import require_tensor
+from attnmask.library import whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class RelativeBias:
         if bidirectional:
             bucket = bucket + buckets * (ahead > 0)
         # Thousands of distances share the last bucket, so their gradients must be summed in at least fp32.
-        wide = table.to(torch.promote_types(table.dtype, torch.float32))
+        wide = whole(table).to(torch.promote_types(table.dtype, torch.float32))
         return cls(wide.T.index_select(1, bucket), q_index, k_index)
 
     @classmethod
@@ -80,7 +81,7 @@ class RelativeBias:
             slopes = _alibi_slopes(slopes, device)
         if slopes.dim() != 1:
             raise ValueError(f"slopes must be [heads], got shape {list(slopes.shape)}.")
-        slopes = slopes.to(device=device, dtype=torch.promote_types(slopes.dtype, torch.float32))
+        slopes = whole(slopes).to(device=device, dtype=torch.promote_types(slopes.dtype, torch.float32))
         ahead, q_index, k_index = _key_minus_query(q_len, kv_len, q_offset, slopes.device)
         return cls(-slopes[:, None] * ahead.abs(), q_index, k_index)
 

@@ -19,6 +19,10 @@ _MODULES = {"cuda": "attnmask.cuda_backend", "triton": "attnmask.triton_kernels"
 CUDA_WINS: frozenset[tuple[bool, int]] = frozenset()
 
 
+class Refusal(RuntimeError):
+    """The backend that was asked for by name cannot serve the call."""
+
+
 class Choice(NamedTuple):
     backend: str
     reason: str
@@ -49,7 +53,7 @@ def choose(call: Call, backward: bool) -> Choice:
         reason = _refusal(call.backend, call, backward)
         if reason is not None:
             which = "backward" if backward else "forward"
-            raise RuntimeError(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
+            raise Refusal(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
         return Choice(call.backend, "it was asked for")
     if not call.q.is_cuda:
         return Choice("torch", "the tensors are not on an NVIDIA GPU")

@@ -39,3 +39,8 @@ def tile_rows(tensor: Tensor, batch: int) -> Tensor:
     """`batch` rows, of which row `b` is the tensor's row `b % n`."""
     rows = tensor.shape[0]
     return tensor if rows == batch else tensor.expand(batch // rows, *tensor.shape).flatten(0, 1)
+
+
+def whole(x: Any) -> Any:
+    """A DTensor as a plain tensor: plans are global, and are cut for each rank when they are used."""
+    return x.full_tensor() if hasattr(x, "device_mesh") else x

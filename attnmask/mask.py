@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from attnmask import planning
 from attnmask.errors import key_length_error, require_4d, require_tensor
-from attnmask.library import tile_rows
+from attnmask.library import tile_rows, whole
 from attnmask.plan import TAG, WORD, Plan, allowed_pairs
 from attnmask.rules import Rules, Window, check_rules, common_batch, window_bounds
 
@@ -91,7 +91,7 @@ class Mask:
             raise TypeError(f"position_ids must be integer, got {position_ids.dtype}. Use .long().")
         if rules.get("pad_id") is not None or rules.get("segment_ids") is not None:
             raise ValueError("from_position_ids numbers the segments itself. Hide padding with key_mask.")
-        positions = position_ids.long()
+        positions = whole(position_ids).long()
         segment_ids = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
         return cls(**{**rules, "segment_ids": segment_ids, "causal": causal})
 
@@ -120,7 +120,7 @@ class Mask:
             )
         left, right = window_bounds(window)
         return cls._from_plan(
-            planning.plan_offsets(cu_seqlens_q, cu_seqlens_k, q_len, kv_len, left, 0 if causal else right)
+            planning.plan_offsets(whole(cu_seqlens_q), whole(cu_seqlens_k), q_len, kv_len, left, 0 if causal else right)
         )
 
     @classmethod
@@ -133,6 +133,7 @@ class Mask:
                 "as bias=, and segment ids as segment_ids=."
             )
         require_4d("mask", mask)
+        mask = whole(mask)
         batch, heads, q_len, kv_len = mask.shape
         any_q_len = q_len == 1 and not rules
         if q_len == 1 and rules.get("q_segment_ids") is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnmask.errors import key_length_error, require_tensor
+from attnmask.library import whole
 from attnmask.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
 
 # Offsets and window bounds saturate here, where their sums still fit an int64.
@@ -112,11 +113,11 @@ def check_rules(
         )
     left, right = window_bounds(window)
     rules = Rules(
-        segment_ids,
-        q_segment_ids,
-        None if key_mask is None else key_mask[:, None],
-        block_starts,
-        branch_ids,
+        per_token.get("segment_ids"),
+        per_token.get("q_segment_ids"),
+        None if key_mask is None else per_token["key_mask"][:, None],
+        per_token.get("block_starts"),
+        per_token.get("branch_ids"),
         per_row.get("kv_lengths"),
         per_row.get("q_offset"),
         common_batch({name: rule.shape[0] for name, rule in (per_token | per_row).items()}, repeat_batch),
@@ -166,7 +167,7 @@ def common_batch(batches: dict[str, int], repeat_batch: bool) -> int:
 
 
 def _given(**rules: Tensor | None) -> dict[str, Tensor]:
-    return {name: rule for name, rule in rules.items() if rule is not None}
+    return {name: whole(rule) for name, rule in rules.items() if rule is not None}
 
 
 def _integer(name: str, value: int) -> int:

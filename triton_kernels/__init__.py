@@ -1,0 +1,27 @@
+"""Triton kernels: the planner and both passes, for Ampere and later and for Triton's interpreter."""
+
+import torch
+
+from attnmask.call import Call
+from attnmask.triton_kernels.backward_pass import backward
+from attnmask.triton_kernels.forward_pass import forward
+from attnmask.triton_kernels.launch import INTERPRETED
+
+__all__ = ["backward", "forward", "refusal", "unavailable"]
+
+
+def unavailable(device: torch.device) -> str | None:
+    if INTERPRETED and device.type in ("cpu", "cuda"):
+        return None
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "it needs an NVIDIA GPU; to check it on a CPU, set TRITON_INTERPRET=1 before Python starts"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"it needs Ampere (sm_80) or later, and this card is sm_{major}{minor}"
+
+
+def refusal(call: Call, backward: bool) -> str | None:
+    if call.q.dtype == torch.float64:
+        return "only the torch backend takes fp64"
+    if INTERPRETED and call.q.dtype == torch.bfloat16:
+        return "Triton's interpreter gets bf16 products wrong; use fp16 or fp32"
+    return None

@@ -1,0 +1,54 @@
+"""Chooses and launches the forward kernels."""
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from attnmask.call import Call, new_outputs
+from attnmask.triton_kernels import tiles
+from attnmask.triton_kernels.arguments import CALL_TENSORS, Pointers, Sharing, describe, options_key, packed_heads
+from attnmask.triton_kernels.bias_kernels import attend_windows
+from attnmask.triton_kernels.forward_kernels import attend, merge_splits
+from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
+
+_MERGE_ROWS = 4
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    out, stats = new_outputs(call.q, call.v)
+    tensors = call[:CALL_TENSORS]
+    launches, split_rows = prepared(_prepare, tensors, options_key(call), call, out)
+    if split_rows is None:
+        at = Pointers(*tensors, out, stats)
+    else:
+        split_out, split_stats = stats.new_empty((*split_rows, out.shape[3])), stats.new_empty((*split_rows, 2))
+        at = Pointers(*tensors, out, stats, split_out, split_stats)
+    for launch in launches:
+        launch(at, out.device)
+    return out, stats
+
+
+def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:
+    """The launches, and the leading shape of the splits' buffers if there are any."""
+    batch, heads, q_len, v_dim = out.shape
+    gpu = card(out.device)
+    if (tile := tiles.window_tile(call, backward=False)) is not None:
+        programs = heads * cdiv(q_len, tile.queries)
+        shares = tiles.shares(programs, batch, gpu)
+        layout, config = describe(call, out, tile, 1, shares)
+        layout, config = layout._replace(sharing=Sharing(1, heads, 0, q_len, 1)), config._replace(HOLD_BIAS=True, SPLIT=False)
+        return [Launch(attend_windows, programs * shares, layout, config, tile.warps, tile.stages)], None
+
+    pack = packed_heads(call)
+    tile = tiles.pick("forward", call, pack, gpu)
+    programs = batch * heads // pack * cdiv(q_len * pack, tile.queries)
+    splits = tiles.splits(programs, call.k.shape[2], call, q_len * pack <= 64, gpu)
+    layout, config = describe(call, out, tile, pack, splits)
+    if splits == 1:
+        return [Launch(attend, programs, layout, config, tile.warps, tile.stages)], None
+    layout = layout._replace(split_out=Strides.of_scratch((splits * batch, heads, q_len, v_dim)))
+    launches = [
+        Launch(attend, programs * splits, layout, config, tile.warps, tile.stages),
+        Launch(merge_splits, cdiv(batch * heads * q_len, _MERGE_ROWS), layout, config._replace(OWN=_MERGE_ROWS)),
+    ]
+    return launches, torch.Size((splits * batch, heads, q_len))

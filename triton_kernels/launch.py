@@ -1,0 +1,131 @@
+"""Launches a kernel `(at, layout, config)`: its pointers, its run-time numbers and its compile-time ones.
+
+Triton's own launch path binds every argument on each call, and compiles anew when an integer becomes 1 or a multiple
+of 16. Here a kernel is compiled for stand-in values that it cannot specialise on, and then launched directly.
+"""
+
+import functools
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+VECTOR_BYTES = 16
+
+Int64 = Annotated[int, "passed as 64 bits"]
+
+
+class Card(NamedTuple):
+    capability: int
+    shared_bytes: int
+    processors: int
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":  # the interpreter takes an H100's paths
+        return Card(90, 227 * 1024, 132)
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+
+
+class Strides(NamedTuple):
+    """The first three count units of `unit` elements, which tells the compiler how wide a load may be."""
+
+    batch: Int64
+    head: Int64
+    token: Int64
+    column: Int64  # or the constant 1
+    unit: tl.constexpr
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Strides":
+        return cls._from(x.shape, x.stride(), x.element_size(), x.data_ptr())
+
+    @classmethod
+    def of_scratch(cls, shape: tuple[int, int, int, int]) -> "Strides":
+        """Of a new, contiguous fp32 tensor."""
+        return cls._from(shape, (shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1), 4, 0)
+
+    @classmethod
+    def _from(cls, shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int, address: int) -> "Strides":
+        *outer, column = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+        unit = VECTOR_BYTES // element_bytes
+        if column != 1 or address % VECTOR_BYTES or any(n % unit for n in (*outer, shape[3])):
+            unit = 1
+        batch, head, token = (stride // unit for stride in outer)
+        return cls(batch, head, token, tl.constexpr(1) if column == 1 else column, tl.constexpr(unit))
+
+
+class Launch:
+    """One kernel with everything fixed but the addresses. Their dtypes, and which are None, must not change."""
+
+    def __init__(self, kernel: Any, programs: int, layout: Any, config: Any, warps: int = 4, stages: int = 1) -> None:
+        self.kernel, self.grid, self.layout, self.config = kernel, (programs, 1, 1), layout, config
+        self.warps, self.stages = warps, stages
+        self._runner: Any = None
+
+    def __call__(self, at: Any, device: torch.device) -> None:
+        if INTERPRETED:
+            self.kernel[self.grid](at, self.layout, self.config)
+        elif device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self(at, device)
+        else:
+            if self._runner is None:
+                self._runner = self.compile(at, card(device).shared_bytes)[self.grid]
+            self._runner(tuple([None if x is None else x.data_ptr() for x in at]), self.layout, self.config)
+
+    def compile(self, at: Any, shared_bytes: int) -> Any:
+        """With as many of the wanted pipeline stages as fit: a bias or a dense mask adds to each."""
+        pointers = at._make(self._stand_in_pointer(name, x) for name, x in at._asdict().items())
+        # Triton 3.6 does not treat a constant tuple's fields as constants by itself.
+        config = self.config._make(map(tl.constexpr, self.config)) if isinstance(self.config, tuple) else self.config
+        arguments = pointers, _stand_in(self.layout), config
+        for stages in range(self.stages, 0, -1):
+            options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
+            compiled = self.kernel.warmup(*arguments, grid=self.grid, **options)
+            if compiled.metadata.shared <= shared_bytes:
+                break
+        return compiled
+
+    def _stand_in_pointer(self, name: str, x: Tensor | None) -> Tensor | None:
+        """Aligned only where the layout's strides of the same name say so."""
+        strides = getattr(self.layout, name, None)
+        aligned = isinstance(strides, Strides) and strides.unit.value > 1
+        return None if x is None else _pointer_to(x.dtype, aligned)
+
+
+@functools.cache
+def _pointer_to(dtype: torch.dtype, aligned: bool) -> Tensor:
+    return torch.empty(2, dtype=dtype, device="cpu")[0 if aligned else 1]
+
+
+def _stand_in(value: Any, annotation: Any = None) -> Any:
+    if hasattr(value, "_fields"):
+        return value._make(map(_stand_in, value, type(value).__annotations__.values()))
+    if isinstance(value, int):
+        return 2**40 + 3 if annotation == Int64 else 3
+    return value
+
+
+_prepared: dict[Any, Any] = {}
+_MOST_PREPARED = 4096
+
+
+def prepared(prepare: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], *arguments: Any) -> Any:
+    """`prepare(*arguments)`, reused while the options and the tensors' shapes, strides and alignment repeat."""
+    key = (
+        prepare.__code__,
+        options,
+        *[None if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % VECTOR_BYTES) for x in tensors],
+    )
+    result = _prepared.get(key)
+    if result is None:
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        result = _prepared[key] = prepare(*arguments)
+    return result

@@ -1,0 +1,140 @@
+"""Loads, stores and products of tiles of q, k, v and their gradients.
+
+A tile is a tuple of parts along the head axis, each a power of two wide, so that a head of 72 runs as 64 + 16, not 128.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnmask.triton_kernels.launch import Strides
+
+
+class Rows(NamedTuple):
+    """Where a tile's rows lie in a `[batch, head, token, column]` tensor. Batch and head are int64."""
+
+    batch: Any
+    head: Any
+    token: Any
+    exists: Any
+    live: Any  # only these are read; the others may hold NaN
+
+
+@triton.constexpr_function
+def _widths(dim: int) -> list[int]:
+    if dim > 256:  # narrow parts let the widest heads fit a small shared memory
+        return [128] * ((dim + 127) // 128)
+    whole = max(16, 1 << (dim - 1).bit_length())
+    rest = max(16, 1 << (dim - whole // 2 - 1).bit_length())
+    return [whole // 2, rest] if whole // 2 + rest < whole else [whole]
+
+
+@triton.constexpr_function
+def part_count(dim: int) -> int:
+    return len(_widths(dim))
+
+
+@triton.constexpr_function
+def part_start(dim: int, part: int) -> int:
+    return sum(_widths(dim)[:part])
+
+
+@triton.constexpr_function
+def part_width(dim: int, part: int) -> int:
+    return _widths(dim)[part]
+
+
+@triton.jit
+def flat_rows(block: tl.tensor, batch: tl.tensor, heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> Rows:
+    """One block of all `batch x heads x length` rows, for kernels that treat each row alone."""
+    row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    exists = row // length < batch.to(tl.int64) * heads
+    return Rows(row // length // heads, row // length % heads, (row % length).to(tl.int32), exists, exists)
+
+
+@triton.jit
+def of_split(rows: Rows, split: tl.tensor, batch: tl.tensor) -> Rows:
+    """The same rows in a buffer of partial results, whose batch axis is `splits x batch`."""
+    return Rows(rows.batch + tl.cast(split, tl.int64) * batch, rows.head, rows.token, rows.exists, rows.live)
+
+
+@triton.jit
+def row_offsets(strides: Strides, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return (batch * strides.batch + head * strides.head + token.to(tl.int64) * strides.token) * strides.unit
+
+
+@triton.jit
+def _address(
+    base: tl.tensor, strides: Strides, rows: Rows, wanted: tl.tensor, DIM: tl.constexpr, PART: tl.constexpr
+) -> tl.tuple:
+    column = part_start(DIM, PART) + tl.arange(0, part_width(DIM, PART))
+    row = base + row_offsets(strides, rows.batch, rows.head, rows.token)
+    inside = wanted[:, None]
+    if part_start(DIM, PART) + part_width(DIM, PART) > DIM:
+        inside = inside & (column < DIM)[None, :]
+    return row[:, None] + (column.to(tl.int64) * strides.column)[None, :], inside
+
+
+@triton.jit
+def load(base: tl.tensor, strides: Strides, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
+    parts = ()
+    for part in tl.static_range(part_count(DIM)):
+        address, inside = _address(base, strides, rows, rows.live, DIM, part)
+        parts += (tl.load(address, inside, 0.0),)
+    return parts
+
+
+@triton.jit
+def store(
+    base: tl.tensor, strides: Strides, rows: Rows, parts: tl.tuple, DIM: tl.constexpr, ADD: tl.constexpr = False
+) -> None:
+    for part in tl.static_range(part_count(DIM)):
+        address, inside = _address(base, strides, rows, rows.exists, DIM, part)
+        if ADD:
+            tl.atomic_add(address, parts[part], inside, sem="relaxed")
+        else:
+            tl.store(address, parts[part], inside)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    parts = ()
+    for part in tl.static_range(part_count(DIM)):
+        parts += (tl.zeros([ROWS, part_width(DIM, part)], tl.float32),)
+    return parts
+
+
+@triton.jit
+def scaled(parts: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    result = ()
+    for part in tl.static_range(len(parts)):
+        result += (parts[part] * factor,)
+    return result
+
+
+@triton.jit
+def added(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    result = ()
+    for part in tl.static_range(len(a)):
+        result += (a[part] + b[part],)
+    return result
+
+
+@triton.jit
+def pair_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    """`a @ b.T`."""
+    total = tl.dot(a[0], tl.trans(b[0]), input_precision=PRECISION)
+    for part in tl.static_range(1, len(a)):
+        total = tl.dot(a[part], tl.trans(b[part]), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
+    """`total + weights @ rows`."""
+    narrow = weights.to(rows[0].dtype)
+    result = ()
+    for part in tl.static_range(len(total)):
+        result += (tl.dot(narrow, rows[part], total[part], input_precision=PRECISION),)
+    return result
