@@ -1,0 +1,140 @@
+"""Runs a call whose q is a DTensor: each rank attends over its own batch rows and query heads."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from attnmask import ops
+from attnmask.call import STAT_ROWS, Call
+from attnmask.distributed.shares import BATCH_AXES, HEAD_AXES, kv_heads_for, seed_for_share
+from attnmask.plan import Plan
+
+_BATCH, _HEADS, _TOKENS = range(3)
+
+
+class _Division:
+    """Which of q's axes each dimension of the mesh divides the work by."""
+
+    def __init__(self, q: DTensor) -> None:
+        self.mesh: DeviceMesh = q.device_mesh
+        self.sizes = q.shape[:_TOKENS]
+        self.axes = [_work_axis(placement) for placement in q.placements]
+
+    def splits(self, *axes: int) -> list[tuple[int, int]]:
+        """The number of ranks, and this one's place among them, for each mesh dimension that divides one of `axes`."""
+        dims = [dim for dim, axis in enumerate(self.axes) if axis in axes]
+        return [(self.mesh.size(dim), self.mesh.get_local_rank(dim)) for dim in dims]
+
+    def span(self, axis: int) -> tuple[int, int]:
+        first, last = 0, self.sizes[axis]
+        for ranks, rank in self.splits(axis):
+            chunk = (last - first + ranks - 1) // ranks  # Shard splits as torch.chunk does
+            first, last = min(last, first + rank * chunk), min(last, first + (rank + 1) * chunk)
+        return first, last
+
+    def local(self, x: Tensor, batch_axis: int | None, head_axis: int | None) -> Tensor:
+        """This rank's part along the given axes of `x`. Ranks that use the same part sum their gradients."""
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
+        placements, grad_placements = [], []
+        for axis in self.axes:
+            own_axis = None if axis is None else (batch_axis, head_axis)[axis]
+            placements.append(Replicate() if own_axis is None else Shard(own_axis))
+            grad_placements.append(Partial() if axis is not None and own_axis is None else placements[-1])
+        return x.redistribute(placements=placements).to_local(grad_placements=grad_placements)
+
+    def whole(self, x: Tensor, shape: Sequence[int], order: Sequence[int]) -> DTensor:
+        """The DTensor of which `x` is this rank's part. Its strides must tell the truth, for views to work."""
+        x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+        stride = torch.empty_permuted(shape, order, device="meta").stride()
+        placements = [Replicate() if axis is None else Shard(axis) for axis in self.axes]
+        return DTensor.from_local(x, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)
+
+
+def _work_axis(placement: Placement) -> int | None:
+    """Shards of the sequence are exchanged for shards of the heads. Any other placement is replicated."""
+    return {_BATCH: _BATCH, _HEADS: _HEADS, _TOKENS: _HEADS}.get(placement.dim) if type(placement) is Shard else None
+
+
+def attend_sharded(call: Call) -> tuple[Tensor, Tensor]:
+    """`ops.attend` for DTensors. A plain tensor among the operands counts as replicated."""
+    return _attend_sharded(*call)
+
+
+# Traced below Dynamo, which cannot build a DTensor of dynamic and uneven shape.
+@torch.compiler.allow_in_graph
+def _attend_sharded(*args: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*args)
+    q = call.q
+    assert isinstance(q, DTensor)
+    _check_meshes(call, q.device_mesh)
+    division = _Division(q)
+    operands = {
+        name: _local_operand(division, name, getattr(call, name)) for name in (*HEAD_AXES, "q_index", "k_index")
+    }
+    local_call = call._replace(
+        q=division.local(q, _BATCH, _HEADS),
+        k=_local_kv(division, call.k),
+        v=_local_kv(division, call.v),
+        seed=_local_seed(division, call.seed),
+        **operands,
+    )
+    out, stats = ops.attend(local_call)
+    batch, heads, q_len, _ = q.shape
+    order = [*sorted(range(3), key=lambda axis: -q.stride(axis)), 3]
+    out = division.whole(out, (batch, heads, q_len, call.v.shape[3]), order)
+    stats = division.whole(stats, (batch, heads, STAT_ROWS, q_len), [0, 1, 2, 3])
+    if Shard(_TOKENS) in q.placements:
+        out, stats = (_by_tokens(x, q, axis) for x, axis in ((out, 2), (stats, 3)))
+    return out, stats
+
+
+def _check_meshes(call: Call, mesh: DeviceMesh) -> None:
+    for name, x in call._asdict().items():
+        if isinstance(x, DTensor) and x.device_mesh != mesh:
+            raise ValueError(f"{name} is on {x.device_mesh} but q is on {mesh}. Put them on one mesh.")
+    if not (isinstance(call.k, DTensor) and isinstance(call.v, DTensor)):
+        raise TypeError("q is a DTensor, so k and v must be too. Wrap them with DTensor.from_local.")
+
+
+def _local_operand(division: _Division, name: str, x: Tensor | None) -> Tensor | None:
+    if x is None:
+        return None
+    batch_axis, head_axis = (
+        axes[name] if name in axes and x.shape[axes[name]] == size else None
+        for axes, size in zip((BATCH_AXES, HEAD_AXES), division.sizes, strict=True)
+    )
+    local = division.local(x, batch_axis, head_axis)
+    if name in Plan._fields and batch_axis is None and x.shape[0] != 1:  # repeat_batch
+        return local[torch.arange(*division.span(_BATCH), device=local.device) % x.shape[0]]
+    return local
+
+
+def _local_kv(division: _Division, kv: Tensor) -> Tensor:
+    heads, kv_heads = division.sizes[_HEADS], kv.shape[_HEADS]
+    if heads == kv_heads or kv_heads % math.prod(ranks for ranks, _ in division.splits(_HEADS)) == 0:
+        return division.local(kv, _BATCH, _HEADS)
+    return kv_heads_for(division.local(kv, _BATCH, None), heads // kv_heads, *division.span(_HEADS))
+
+
+def _local_seed(division: _Division, seed: Tensor | None) -> Tensor | None:
+    if seed is None:
+        return None
+    if None in division.axes:
+        # Replicas must drop the same pairs, even if their generators differ.
+        placements = [Partial("max") if axis is None else Replicate() for axis in division.axes]
+        seed = DTensor.from_local(seed, division.mesh, placements, run_check=False).full_tensor()
+    share = 0
+    for ranks, rank in division.splits(_BATCH, _HEADS):
+        share = share * ranks + rank
+    return seed_for_share(seed, share)
+
+
+def _by_tokens(result: DTensor, q: DTensor, token_axis: int) -> DTensor:
+    pairs = zip(q.placements, result.placements, strict=True)
+    return result.redistribute(placements=[Shard(token_axis) if old == Shard(_TOKENS) else new for old, new in pairs])
