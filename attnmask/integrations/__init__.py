@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from attnmask.integrations import transformers_by_name
+
 Undo = Callable[[], None]
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,14 +22,15 @@ Model = TypeVar("Model", bound=nn.Module)
 _LIBRARIES = ("lerobot", "transformers", "diffusers", "timm")
 _UNDO, _ENABLED, _CLAIMED = "_attnmask_undo", "_attnmask_enabled", "_attnmask_claimed"
 
+transformers_by_name.offer()
+
 
 def enable(model: Model) -> Model:
     """Switches the attention of a transformers, diffusers, lerobot or timm model to attnmask, and returns the model."""
     _require_module(model)
-    if _ENABLED in vars(model):
+    if _is_enabled_part(model):
         return model
-    for module in model.modules():  # parts that were enabled alone are switched anew, with the whole
-        _undo(vars(module).pop(_UNDO, []))
+    disable(model)  # what was enabled before may have changed since, so it is switched anew
     packages = {cls.__module__.partition(".")[0] for module in model.modules() for cls in type(module).__mro__}
     steps: list[Undo] = []
     try:
@@ -49,7 +52,7 @@ def enable(model: Model) -> Model:
 def disable(model: Model) -> Model:
     """Undoes `enable`, and returns the model. One that is not enabled is left as it is."""
     _require_module(model)
-    if _ENABLED in vars(model) and _UNDO not in vars(model):
+    if _is_enabled_part(model):
         raise ValueError(f"This {type(model).__name__} was enabled as part of a larger model. Disable that one.")
     for module in model.modules():
         _undo(vars(module).pop(_UNDO, []))
@@ -72,6 +75,10 @@ def unclaimed_modules(model: nn.Module) -> Iterator[nn.Module]:
     """`model.modules()`, less what an earlier adapter claimed."""
     claimed = {part for module in model.modules() if _CLAIMED in vars(module) for part in module.modules()}
     return (module for module in model.modules() if module not in claimed)
+
+
+def _is_enabled_part(model: nn.Module) -> bool:
+    return _ENABLED in vars(model) and _UNDO not in vars(model)
 
 
 def _restore(owner: object, name: str, previous: list[Any]) -> None:

@@ -1,0 +1,186 @@
+"""The mask function that transformers calls once in a forward pass for each kind of layer."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attnmask.integrations.transformers_closures import Closure, read
+from attnmask.integrations.transformers_packing import Packing, joint_ids, refuse, require, running
+from attnmask.mask import Mask
+from attnmask.positions import position_ids
+
+_TOUCHED = (
+    "This model works on its attention mask outside the attention function, so attnmask cannot serve it. "
+    "Call attnmask.disable(model), or load it with another attn_implementation."
+)
+
+
+class PlannedMask:
+    """Travels through a model in place of a 4D mask. A model that computes with it raises."""
+
+    ndim = 4
+
+    def __init__(self, mask: Mask) -> None:
+        self.mask = mask
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mask.shape
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def contiguous(self) -> "PlannedMask":
+        return self
+
+    def to(self, device: Any = None, non_blocking: bool = False, **casts: Any) -> "PlannedMask":
+        if casts or not isinstance(device, (torch.device, str, int)):
+            raise TypeError(_TOUCHED)
+        return PlannedMask(self.mask.to(device))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"An attnmask mask has no {name!r}. {_TOUCHED}")
+
+    def _touched(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_TOUCHED)
+
+    __getitem__ = __invert__ = __lt__ = __gt__ = __and__ = __or__ = _touched
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _touched
+
+
+def plan_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Closure,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | PlannedMask | None = None,
+    allow_is_bidirectional_skip: bool = False,
+    config: Any = None,
+    device: torch.device | str = "cpu",
+    **for_dense_masks: Any,
+) -> PlannedMask | None:
+    if isinstance(attention_mask, PlannedMask):  # generate() and some multimodal models plan ahead of the text model
+        return attention_mask
+    keys = slice(kv_offset, kv_offset + kv_length)
+    packing = _take_packing(config, attention_mask)
+    if running.scope is not None and attention_mask is running.scope.all_live:
+        attention_mask = None
+    rules: dict[str, Any] = {"q_offset": q_offset - kv_offset}
+    if attention_mask is not None:
+        _check_coverage(attention_mask, q_offset, q_length, keys.stop)
+        rules["key_mask"] = _at(attention_mask, keys, False)
+    if packing is not None:
+        segments, live, branches, is_packed = (x if x is None else x.to(device) for x in packing)
+        packing = Packing(segments, live, branches, is_packed)
+        rules["segment_ids"] = _at(segments, keys)
+
+    form = read(mask_function)
+    if form is not None:
+        if allow_is_bidirectional_skip and len(rules) == len(form) == 1 and not form["causal"]:
+            return None
+        _add_segments(rules, form, packing, keys, device)
+    if packing is not None and packing.branches is not None:
+        if form is None or not form["causal"]:
+            raise ValueError("branch_ids needs a causal, sliding-window or chunked mask, and this model has another.")
+        if "blocks" in form or "radius" in form or form.get("window", keys.stop) < keys.stop:
+            mask_function, form = _by_position_in_branch(form, packing, keys.stop), None
+        else:
+            rules["branch_ids"] = _at(packing.branches, keys)
+    if form is None or form.get("window_outside_blocks", keys.stop) < keys.stop:
+        shifted = lambda b, h, i, j: mask_function(b, h, i + q_offset, j + kv_offset)  # noqa: E731
+        return PlannedMask(Mask.from_function(shifted, batch_size, None, q_length, kv_length, device, **rules))
+    if "blocks" in form:
+        rules["block_starts"] = _block_starts(_at(form["blocks"].to(device), keys, -1), rules)
+    else:
+        rules["causal"] = form["causal"]
+    lefts = [form[name] - own for name, own in (("window", 1), ("radius", 0)) if name in form]
+    if lefts:
+        rules["window"] = (min(lefts), form.get("radius"))
+    return PlannedMask(Mask(q_len=q_length, kv_len=kv_length, device=device, **rules))
+
+
+def _take_packing(config: Any, attention_mask: Tensor | None) -> Packing | None:
+    """The running call's packing, if this mask is for its tokens and not, say, for a vision tower's."""
+    scope = running.scope
+    if scope is None or scope.packing is None or config is not scope.text_config:
+        return None
+    if attention_mask is None or attention_mask.shape != scope.packing.live.shape:
+        refuse(scope.packing.is_packed, "This model adds or drops tokens, so it cannot take packed samples.")
+        return None
+    scope.packing_applied = True
+    return scope.packing
+
+
+def _at(per_token: Tensor, keys: slice, fill: int = 0) -> Tensor:
+    """A static cache has more keys than there are tokens yet, and a sliding one has dropped the first."""
+    missing = keys.stop - per_token.shape[1]
+    return (pad(per_token, (0, missing), value=fill) if missing > 0 else per_token)[:, keys]
+
+
+def _check_coverage(attention_mask: Tensor, q_offset: int | Tensor, q_length: int, key_count: int) -> None:
+    if attention_mask.ndim != 2:
+        raise ValueError(f"attention_mask must be [batch, length] or 4D, got shape {list(attention_mask.shape)}.")
+    covered, needed = attention_mask.shape[1], q_offset + q_length
+    if covered >= key_count:
+        return
+    advice = "It must cover cached tokens too, and every token that an image was expanded to."
+    if isinstance(needed, Tensor) and (not needed.is_cpu or torch.compiler.is_compiling()):
+        require((needed <= covered).all(), f"attention_mask is shorter than the cached and new tokens. {advice}")
+    elif covered < needed:
+        raise ValueError(
+            f"attention_mask covers {covered} tokens but there are {int(needed)}: {int(q_offset)} cached and "
+            f"{q_length} new. {advice}"
+        )
+
+
+def _positions(packing: Packing) -> Tensor:
+    return position_ids(packing.segments, branch_ids=packing.branches)
+
+
+def _add_segments(
+    rules: dict[str, Any], form: dict[str, Any], packing: Packing | None, keys: slice, device: torch.device | str
+) -> None:
+    """Chunks, and the samples that transformers found by itself, divide the segments further."""
+    divisions = [_at(form["segments"].to(device), keys)] if "segments" in form else []
+    if "chunk" in form:
+        position = torch.arange(keys.start, keys.stop, device=device) - form["left_padding"].to(device)[:, None]
+        if packing is not None:
+            position = _at(_positions(packing), keys).where(packing.is_packed, position)
+        divisions.append(position // form["chunk"])
+    for ids in divisions:
+        rules["segment_ids"] = joint_ids(rules["segment_ids"], ids) if "segment_ids" in rules else ids
+
+
+def _block_starts(blocks: Tensor, rules: dict[str, Any]) -> Tensor:
+    """Tokens of one block, which has an id of 0 or more, see each other. Each other token is a block of its own."""
+    starts = (blocks < 0) | (blocks != blocks.roll(1, 1))
+    samples = rules.get("segment_ids", torch.zeros_like(blocks))
+    seen = (blocks >= 0) & rules.get("key_mask", True)
+    earlier = [position_ids(joint_ids(samples, ids.where(seen, -1))) for ids in (blocks, starts.cumsum(1))]
+    require(
+        ((earlier[0] == earlier[1]) | ~seen).all(),
+        "The tokens that see each other both ways (by token_type_ids) must be one run for each block of a sample.",
+    )
+    return starts
+
+
+def _by_position_in_branch(form: dict[str, Any], packing: Packing, key_count: int) -> Closure:
+    """A window reaches from a branch straight into its prompt, over the branches between. No rule says that."""
+    assert packing.branches is not None
+    everything = slice(0, key_count)
+    positions, branches = _at(_positions(packing), everything), _at(packing.branches, everything)
+    blocks = _at(form["blocks"].to(branches.device), everything, -1) if "blocks" in form else None
+
+    def allowed(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        distance = positions[b, i] - positions[b, j]
+        sees = (j <= i) & (distance < form.get("window_outside_blocks", key_count))
+        if blocks is not None:
+            sees = sees | ((blocks[b, i] == blocks[b, j]) & (blocks[b, i] >= 0))
+        near = (distance < form.get("window", key_count)) & (distance.abs() <= form.get("radius", key_count))
+        return sees & near & ((branches[b, j] == 0) | (branches[b, j] == branches[b, i]))
+
+    return allowed
