@@ -1,0 +1,139 @@
+"""Chooses tilings and how their work is dealt out, from sizes alone: the host never reads a mask's values."""
+
+import functools
+from typing import NamedTuple
+
+from attnmask.cuda_backend.runtime import Card
+
+# These four are csrc/api.h's and csrc/parts/threads.cuh's.
+FEW, SHORT, LONG = 1, 2, 4
+PART_ROWS = 64
+MAX_SORTED_TILES = 2048
+UNBOUNDED = 2**31 - 1
+
+# Intervals shorter than this suit small steps. It is also about where computing a query's scores a second time
+# starts to cost more than zeroing, adding into and converting its row of an fp32 dq buffer.
+SHORT_SPAN = 512
+# Up to this many streamed tokens, masked calls are taken to be short without a look on the device.
+_SHORT_LENGTH = 2 * SHORT_SPAN
+_SORTED_LENGTH = 2048  # below this, no tile is long enough to leave the card waiting at the end
+_MIN_STEPS_PER_SPLIT = 2
+_MAX_SPLITS = 32
+_MAX_ONE_PASS_DIM = 128
+
+
+class Tiling(NamedTuple):
+    dim: int
+    value_dim: int
+    parts: int
+    step: int
+    blocks_per_sm: int
+    suits: int
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    dim: int
+    value_dim: int
+    masked: bool
+    per_head: bool  # whether each head has its own mask
+
+
+class Launch(NamedTuple):
+    """The fields of csrc/api.h's `Launch` up to its scratch, and then what scratch it needs."""
+
+    tiling: int
+    pack: int
+    splits: int
+    section: int
+    blocks: int
+    min_span: int
+    max_span: int
+    draws_tickets: bool
+    sorted_tiles: int
+
+
+class _Work(NamedTuple):
+    """A kernel's work, whichever side stays put."""
+
+    sequences: int  # stationary (batch row, head) pairs
+    length: int
+    streamed: int
+    packs: tuple[int, ...]  # how many heads may share a tile
+    streamed_bytes: int  # per sequence, counting what sequences share once
+    max_splits: int
+
+
+Table = tuple[tuple[int, ...], ...]
+
+
+@functools.lru_cache(1024)
+def by_query(table: Table, sizes: Sizes, card: Card, may_split: bool) -> tuple[Launch, ...]:
+    """The launches of the forward or the dq kernel. Of two, the device lets one work; neither then has splits."""
+    group = sizes.heads // sizes.kv_heads
+    packs = (1,) if sizes.per_head else tuple(n for n in range(1, min(group, PART_ROWS) + 1) if group % n == 0)
+    streamed_bytes = sizes.kv_len * (sizes.dim + sizes.value_dim) * 2 // group
+    max_splits = _MAX_SPLITS if may_split else 1
+    work = _Work(sizes.batch * sizes.heads, sizes.q_len, sizes.kv_len, packs, streamed_bytes, max_splits)
+    return _launches(table, sizes, card, work)
+
+
+@functools.lru_cache(1024)
+def by_key(table: Table, sizes: Sizes, card: Card) -> tuple[Launch, ...]:
+    """The launches of the dk and dv kernel. The splits' partial sums take no more room than an fp32 copy of q."""
+    q_elements = sizes.heads // sizes.kv_heads * sizes.q_len * sizes.dim
+    max_splits = min(q_elements // (sizes.kv_len * (sizes.dim + sizes.value_dim)), _MAX_SPLITS)
+    streamed_bytes = q_elements * (2 + 2 + 4)  # q, the output's gradient and the dq buffer
+    work = _Work(sizes.batch * sizes.kv_heads, sizes.kv_len, sizes.q_len, (1,), streamed_bytes, max_splits)
+    return _launches(table, sizes, card, work)
+
+
+def dq_reach(sizes: Sizes, key_splits: int) -> int:
+    """The longest interval that the dq kernel takes; the dk and dv kernel adds longer ones into an fp32 buffer."""
+    if sizes.kv_len <= SHORT_SPAN or max(sizes.dim, sizes.value_dim) > _MAX_ONE_PASS_DIM or key_splits > 1:
+        return UNBOUNDED
+    return SHORT_SPAN
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _launches(table: Table, sizes: Sizes, card: Card, work: _Work) -> tuple[Launch, ...]:
+    few, short, long = (_launch(table, sizes, card, work, suits) for suits in (FEW, SHORT, LONG))
+    if not few.draws_tickets or work.length * few.pack <= PART_ROWS:
+        return (few,)
+    if work.streamed <= (_SHORT_LENGTH if sizes.masked else SHORT_SPAN):
+        return (short,)
+    if not sizes.masked or short.tiling == long.tiling:
+        return (long,)
+    return short._replace(max_span=SHORT_SPAN, sorted_tiles=0), long._replace(min_span=SHORT_SPAN)
+
+
+def _launch(table: Table, sizes: Sizes, card: Card, work: _Work, suits: int) -> Launch:
+    wide_enough = [
+        (t.dim, t.value_dim, index)
+        for index, t in enumerate(map(Tiling._make, table))
+        if t.suits & suits and t.dim >= sizes.dim and t.value_dim >= sizes.value_dim
+    ]
+    index = min(wide_enough)[2]
+    tiling = Tiling._make(table[index])
+
+    def tiles_with(pack: int) -> int:
+        return _ceil_div(work.length, tiling.parts * (PART_ROWS // pack))
+
+    pack = min(work.packs, key=lambda n: (work.sequences // n * tiles_with(n), -n))
+    units, tiles, room = work.sequences // pack, tiles_with(pack), card.multiprocessors * tiling.blocks_per_sm
+    splits = 1
+    if suits == FEW:
+        worthwhile = _ceil_div(work.streamed, tiling.step) // _MIN_STEPS_PER_SPLIT
+        splits = max(min(room // (units * tiles), worthwhile, work.max_splits), 1)
+    items = units * tiles * splits
+    # Each half of L2 may keep its own copy, and the stationary side passes through as well.
+    section = min(max(card.l2_bytes // 3 // max(work.streamed_bytes * pack, 1), 1), units)
+    sorts = sizes.masked and items > room and work.streamed >= _SORTED_LENGTH and 1 < tiles <= MAX_SORTED_TILES
+    return Launch(index, pack, splits, section, min(items, room), 0, UNBOUNDED, items > room, tiles if sorts else 0)

@@ -1,0 +1,63 @@
+"""Which devices and calls the kernels serve."""
+
+import torch
+from torch import Tensor
+
+from attnmask.call import Call
+from attnmask.cuda_backend import runtime
+
+MAX_HEAD_SIZE = 256
+_ALIGNMENT = 8  # elements in the 16 bytes that the copy engine moves at a time
+_MAX_STRIDE = 2**39  # the copy engine takes 40 bits of bytes
+_MAX_ROWS = 2**30  # rows and tiles are counted in 32 bits
+
+
+def unavailable(device: torch.device) -> str | None:
+    if not runtime.is_built():
+        return "its kernels were not compiled; install attnmask again with nvcc on PATH"
+    if device.type != "cuda" or torch.version.hip is not None:
+        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0):
+        return f"it needs a Hopper GPU (sm_90), and {device} is sm_{major}{minor}; use backend='triton'"
+    try:
+        runtime.extension()
+    except ImportError as error:
+        return f"its compiled module does not load ({error}); install attnmask again on this machine"
+    return None
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether the copy engine can address x as it lies."""
+    return (
+        x.stride(3) == 1
+        and x.data_ptr() % (_ALIGNMENT * x.element_size()) == 0
+        and all(
+            size == 1 or (0 < stride < _MAX_STRIDE and stride % _ALIGNMENT == 0)
+            for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)
+        )
+    )
+
+
+def refusal(call: Call, backward: bool) -> str | None:
+    q, k, v = call.q, call.k, call.v
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        return f"it serves fp16 and bf16, not {q.dtype}"
+    if call.bias is not None or call.table is not None:
+        return "it takes no bias"
+    if call.dropout_p > 0:
+        return "it has no dropout"
+    for size in (q.shape[3], v.shape[3]):
+        if size % _ALIGNMENT or not 0 < size <= MAX_HEAD_SIZE:
+            return f"it serves head sizes that are multiples of {_ALIGNMENT} up to {MAX_HEAD_SIZE}, not {size}"
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.numel() and not is_readable(x):
+            return (
+                f"it needs contiguous, 16-byte aligned rows that are not broadcast, and {name} has strides "
+                f"{x.stride()} and storage offset {x.storage_offset()}"
+            )
+        if x.numel() // x.shape[3] >= _MAX_ROWS:
+            return f"it serves fewer than 2**30 rows, and {name} has shape {tuple(x.shape)}"
+    if backward and call.queries is not None and call.queries.shape[1] > 1 and q.shape[1] != k.shape[1]:
+        return "its backward pass takes a mask per head only if every query head has its own key head"
+    return None

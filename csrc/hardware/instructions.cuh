@@ -1,0 +1,176 @@
+// Every Hopper instruction that the kernels use, by name. No other device code holds PTX or intrinsics,
+// which lets tests/cuda/emulator replace this folder and run the kernels on a CPU.
+#pragma once
+#include <cuda.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+#include <cute/arch/mma_sm90.hpp>
+#include <type_traits>
+#include <utility>
+
+#define DEVICE __device__ __forceinline__
+
+namespace attnmask::hw {
+
+namespace ptx = cuda::ptx;
+namespace gmma = cute::SM90::GMMA;
+
+using Half = cute::half_t;
+using BFloat16 = cute::bfloat16_t;
+using TensorMap = CUtensorMap;
+
+// ---- Threads and blocks
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE int block_count() { return gridDim.x; }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int Count>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+// ---- Across a whole warp
+
+DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE uint32_t ballot(bool x) { return __ballot_sync(~0u, x); }
+DEVICE int warp_min(int x) { return __reduce_min_sync(~0u, x); }
+DEVICE int warp_max(int x) { return __reduce_max_sync(~0u, x); }
+DEVICE int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
+
+// ---- Arithmetic
+
+DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The upper word of `high:low << min(shift, 32)`, and the lower word of `high:low >> shift % 32`.
+DEVICE uint32_t funnel_left(uint32_t low, uint32_t high, int shift) { return __funnelshift_lc(low, high, shift); }
+DEVICE uint32_t funnel_right(uint32_t low, uint32_t high, int shift) { return __funnelshift_r(low, high, shift); }
+
+template <class T>
+DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class T>
+DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) return __half22float2(reinterpret_cast<const __half2&>(pair));
+  else return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(pair));
+}
+
+// ---- Global memory
+
+// Only for memory that the running kernel does not write.
+template <class T>
+DEVICE T read(const T* from) { return __ldg(from); }
+template <class T>
+DEVICE void write(T* to, T value) { *to = value; }
+DEVICE int fetch_add(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+// ---- Shared memory
+
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Layout*>(memory);
+}
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The tensor cores and the copy engine see these two kinds of store only after the writer's `fence_async`.
+template <class T>
+DEVICE void store_shared(char* to, T value) { *reinterpret_cast<T*>(to) = value; }
+
+// Four 8 x 8 matrices of 16-bit values; lane `i` gives the address of row `i % 8` of matrix `i / 8`.
+DEVICE void store_matrices(char* row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+DEVICE void fence_async() { ptx::fence_proxy_async(ptx::space_shared); }
+
+// ---- mbarriers
+
+DEVICE void mbarrier_init(uint64_t* barrier, int arrivals) { ptx::mbarrier_init(barrier, arrivals); }
+DEVICE void fence_mbarrier_init() { ptx::fence_proxy_async(); }
+DEVICE void mbarrier_arrive(uint64_t* barrier) { ptx::mbarrier_arrive(barrier); }
+DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, uint32_t bytes) {
+  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
+}
+DEVICE void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
+  while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {}
+}
+
+// ---- The copy engine. It fills loads with zeros, and clips stores, past any edge of the tensor.
+
+DEVICE void copy_in(char* to, const TensorMap& map, const int (&at)[4], uint64_t* done) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map, at, done);
+}
+DEVICE void copy_out(const char* from, const TensorMap& map, const int (&at)[4]) {
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
+}
+DEVICE void add_out(const char* from, const TensorMap& map, const int (&at)[4]) {
+  ptx::cp_reduce_async_bulk_tensor(ptx::space_global, ptx::space_shared, ptx::op_add, &map, at, from);
+}
+DEVICE void commit_copies_out() { ptx::cp_async_bulk_commit_group(); }
+// Returns once this thread's committed copies have read their shared memory.
+DEVICE void wait_copies_out() { ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{}); }
+
+// ---- The tensor cores: c[64, N] (+)= a[64, 16] b[16, N], by a whole warpgroup.
+
+// Major::K: the summed axis runs along an operand's rows in shared memory. Major::MN: across them.
+using gmma::Major;
+
+template <class Op, size_t... I, class... Operands>
+DEVICE void issue_mma(float* c, bool add, std::index_sequence<I...>, Operands... operands) {
+  Op::fma(operands..., c[I]..., gmma::ScaleOut(add));
+}
+
+template <int N>
+using MmaShape = cute::Shape<cute::_64, cute::Int<N>, cute::_16>;
+
+template <class T, Major A, Major B, int Count>
+DEVICE void mma(float (&c)[Count], uint64_t a, uint64_t b, bool add) {
+  using Op = decltype(gmma::ss_op_selector<T, T, float, MmaShape<2 * Count>, A, B>());
+  issue_mma<Op>(c, add, std::make_index_sequence<Count>{}, a, b);
+}
+
+// `a` is four registers, and b is Major::MN.
+template <class T, int Count>
+DEVICE void mma(float (&c)[Count], const uint32_t* a, uint64_t b) {
+  using Op = decltype(gmma::rs_op_selector<T, T, float, MmaShape<2 * Count>, Major::K, Major::MN>());
+  issue_mma<Op>(c, true, std::make_index_sequence<Count>{}, a[0], a[1], a[2], a[3], b);
+}
+
+DEVICE void mma_begin() { cute::warpgroup_arrive(); }
+DEVICE void mma_commit() { cute::warpgroup_commit_batch(); }
+template <int Pending>
+DEVICE void mma_wait() { cute::warpgroup_wait<Pending>(); }
+
+// Keeps the compiler from moving uses of these registers across `mma_begin` or `mma_wait`.
+template <class T, int Count>
+DEVICE void pin(T (&registers)[Count]) {
+#pragma unroll
+  for (T& x : registers) cute::warpgroup_fence_operand(x);
+}
+
+}  // namespace attnmask::hw

@@ -1,0 +1,152 @@
+// Matrices in shared memory: copies to and from them, and products of them.
+#pragma once
+#include "parts/threads.cuh"
+
+namespace attnmask {
+
+constexpr int kLineBytes = 128, kLineElements = 64;
+
+// Where a matrix starts in a [batch, heads, length, dim] tensor.
+struct Place {
+  int batch, head, token;
+};
+
+// 16-bit values as [Columns / 64] panels of [Rows] 128-byte lines. Within a line, 16-byte unit `u` lies at
+// `u ^ row % 8`: the swizzle that the copy engine and the tensor cores share.
+template <int Rows, int Columns>
+struct alignas(1024) Matrix {
+  static_assert(Rows % 16 == 0 && Columns % kLineElements == 0);
+  static constexpr int kPanels = Columns / kLineElements, kPanelBytes = Rows * kLineBytes;
+  static constexpr int kRowBytes = Columns * 2, kUnits = kRowBytes / 16;
+
+  char panels[kPanels][kPanelBytes];
+
+  DEVICE char* unit(int row, int u) { return panels[u / 8] + row * kLineBytes + (u % 8 ^ row % 8) * 16; }
+
+  DEVICE void load(const hw::TensorMap& map, Place from, uint64_t* done) {
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p)
+      hw::copy_in(panels[p], map, {p * kLineElements, from.head, from.token, from.batch}, done);
+  }
+
+  // Copies a warpgroup's accumulator out through this matrix. `pair(i)` gives elements 2i and 2i + 1, packed.
+  template <int Width, class Pair>
+  DEVICE void store(const hw::TensorMap& map, Place to, int group, Pair pair) {
+    stage<Width>(pair);
+    publish_stores(group);
+    if (thread_in_group() != 0) return;
+#pragma unroll
+    for (int p = 0; p < Width / kLineElements; ++p)
+      hw::copy_out(panels[p], map, {p * kLineElements, to.head, to.token, to.batch});
+    hw::commit_copies_out();
+  }
+
+  template <int Width, class Pair>
+  DEVICE void stage(Pair pair) {
+    static_assert(Rows == kPartRows && Width <= Columns);
+    const int row = thread_in_group() / kWarp * 16 + lane() % 16;
+#pragma unroll
+    for (int i = 0; i < Width / 4; i += 4) {
+      char* line = panels[i / 16] + row * kLineBytes;
+      hw::store_matrices(line + ((i / 2 % 8 + lane() / 16) ^ row % 8) * 16, pair(i), pair(i + 1), pair(i + 2),
+                         pair(i + 3));
+    }
+  }
+
+  DEVICE void zero_row(int row, int first_unit = 0, int unit_stride = 1) {
+#pragma unroll 1
+    for (int u = first_unit; u < kUnits; u += unit_stride) hw::store_shared(unit(row, u), uint4{});
+  }
+
+  // wgmma's descriptor: the address, the distance between panels, 1024 bytes between groups of 8 rows, the swizzle.
+  // The second matters only where a product's N crosses panels.
+  DEVICE uint64_t descriptor(int panel = 0, uint32_t panel_bytes = 16) const {
+    const uint64_t address = hw::shared_address(panels[panel]) & 0x3FFFF;
+    return address >> 4 | uint64_t(panel_bytes >> 4) << 16 | uint64_t(1024 >> 4) << 32 | 1ull << 62;
+  }
+
+  // What to add to a descriptor to move on by `n` times 16 columns, or rows.
+  DEVICE static constexpr int column_offset(int n) { return (n / 4 * kPanelBytes + n % 4 * 32) >> 4; }
+  DEVICE static constexpr int row_offset(int n) { return n * 16 * kLineBytes >> 4; }
+};
+
+// Starts c = a b^T.
+template <class T, int N, int Dim>
+DEVICE void start_dots(float (&c)[N / 2], const Matrix<kPartRows, Dim>& a, const Matrix<N, Dim>& b) {
+  const uint64_t left = a.descriptor(), right = b.descriptor();
+  hw::pin(c);
+  hw::mma_begin();
+#pragma unroll
+  for (int n = 0; n < Dim / 16; ++n)
+    hw::mma<T, hw::Major::K, hw::Major::K>(c, left + a.column_offset(n), right + b.column_offset(n), n > 0);
+  hw::mma_commit();
+}
+
+// Starts c += weights b. The weights are an accumulator, packed by `narrow`.
+template <class T, int N, int Dim>
+DEVICE void start_weighted_sum(float (&c)[Dim / 2], uint32_t (&weights)[N / 4], const Matrix<N, Dim>& b) {
+  const uint64_t right = b.descriptor(0, b.kPanelBytes);
+  hw::pin(c);
+  hw::pin(weights);
+  hw::mma_begin();
+#pragma unroll
+  for (int n = 0; n < N / 16; ++n) hw::mma<T>(c, weights + 4 * n, right + b.row_offset(n));
+  hw::mma_commit();
+}
+
+// Starts c = the sum over i of (one panel of a[i])^T (one panel of b[i]).
+template <class T, class A, class B, int Count>
+DEVICE void start_transposed_sum(float (&c)[32], const A (&a)[Count], int a_panel, const B (&b)[Count], int b_panel) {
+  hw::pin(c);
+  hw::mma_begin();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const uint64_t left = a[i].descriptor(a_panel), right = b[i].descriptor(b_panel);
+#pragma unroll
+    for (int n = 0; n < kPartRows / 16; ++n)
+      hw::mma<T, hw::Major::MN, hw::Major::MN>(c, left + A::row_offset(n), right + B::row_offset(n), i + n > 0);
+  }
+  hw::mma_commit();
+}
+
+// Waits until at most `Pending` products are running. The arguments are the registers of those that have ended.
+template <int Pending, class... Registers>
+DEVICE void finish_products(Registers&... registers) {
+  hw::mma_wait<Pending>();
+  (hw::pin(registers), ...);
+}
+
+template <class T, int Count>
+DEVICE void narrow(uint32_t (&to)[Count / 2], const float (&from)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) to[i] = hw::pack<T>(from[2 * i], from[2 * i + 1]);
+}
+
+// 64 x 64 fp32 values on their way to being added into global memory.
+struct Addend {
+  Matrix<kPartRows, 2 * kLineElements> bytes;
+
+  DEVICE void add(const float (&c)[32], const hw::TensorMap& map, Place to, int column, int group) {
+#pragma unroll
+    for (int e = 0; e < 32; e += 2) {
+      const int row = fragment_row(row_of(e)), u = e / 4 % 4 * 2 + lane() % 4 / 2;
+      hw::store_shared(bytes.panels[e / 16] + row * kLineBytes + (u ^ row % 8) * 16 + lane() % 2 * 8,
+                       float2{c[e], c[e + 1]});
+    }
+    publish_stores(group);
+    if (thread_in_group() != 0) return;
+#pragma unroll
+    for (int p = 0; p < 2; ++p) hw::add_out(bytes.panels[p], map, {column + p * 32, to.head, to.token, to.batch});
+    hw::commit_copies_out();
+  }
+};
+
+// Writes this thread's share of row `r` of an accumulator to fp32 memory.
+template <int Count>
+DEVICE void write_wide_row(float* to, int dim, const float (&c)[Count], int r) {
+#pragma unroll
+  for (int e = 2 * r; e < Count; e += 4)
+    if (e / 4 * 8 < dim) hw::write(reinterpret_cast<float2*>(to + fragment_column(e)), float2{c[e], c[e + 1]});
+}
+
+}  // namespace attnmask

@@ -1,0 +1,77 @@
+// Rings of shared-memory slots that the producer fills and every consumer warp drains. `n` counts uses from 0.
+#pragma once
+#include "parts/threads.cuh"
+
+namespace attnmask {
+
+template <int Slots>
+struct Ring {
+  uint64_t full[Slots], empty[Slots];
+
+  DEVICE void init(int groups) {
+    for (int s = 0; s < Slots; ++s) {
+      hw::mbarrier_init(full + s, 1);
+      hw::mbarrier_init(empty + s, groups * kWarpgroup / kWarp);
+    }
+  }
+
+  // The producer's side. `fill` is for one lane; the slot is full once `bytes` have been copied in.
+  DEVICE void wait_empty(unsigned n) { hw::mbarrier_wait(empty + n % Slots, (n / Slots & 1) ^ 1); }
+  DEVICE uint64_t* fill(unsigned n, uint32_t bytes) {
+    hw::mbarrier_arrive_expecting(full + n % Slots, bytes);
+    return full + n % Slots;
+  }
+  DEVICE uint64_t* claim(unsigned n, uint32_t bytes) {
+    wait_empty(n);
+    return fill(n, bytes);
+  }
+
+  // The consumers' side, for whole warps.
+  DEVICE void wait(unsigned n) { hw::mbarrier_wait(full + n % Slots, n / Slots & 1); }
+  DEVICE void release(unsigned n) {
+    hw::sync_warp();
+    if (lane() == 0) hw::mbarrier_arrive(empty + n % Slots);
+  }
+};
+
+// A ring for the stationary tensors, whose slots also stage a tile's results on their way out.
+// Given a spare slot, a tile's is released only once the next tile is under way, so that nobody waits for the copy.
+template <int Slots>
+struct StagingRing : Ring<Slots> {
+  DEVICE void tile_under_way(unsigned n) {
+    if (Slots > 1 && n > 0) release_copied(n - 1);
+  }
+  DEVICE void tile_done(unsigned n) {
+    if (Slots == 1) release_copied(n);
+  }
+
+ private:
+  DEVICE void release_copied(unsigned n) {
+    hw::wait_copies_out();
+    this->release(n);
+  }
+};
+
+// A ring of small records that the producer warp writes itself.
+template <class Record>
+struct Mailbox : Ring<4> {
+  Record records[4];
+
+  DEVICE Record& operator[](unsigned n) { return records[n % 4]; }
+
+  // A draft that is not sent may be opened again.
+  DEVICE Record& draft(unsigned n) {
+    wait_empty(n);
+    return (*this)[n];
+  }
+  DEVICE void send(unsigned n) {
+    hw::sync_warp();
+    if (lane() == 0) hw::mbarrier_arrive(full + n % 4);
+  }
+  DEVICE const Record& receive(unsigned n) {
+    wait(n);
+    return (*this)[n];
+  }
+};
+
+}  // namespace attnmask

@@ -1,0 +1,58 @@
+// Who a thread is. A block is `Groups` consumer warpgroups, which do the arithmetic, and then one producer warp.
+#pragma once
+#include "hardware/instructions.cuh"
+
+namespace attnmask {
+
+constexpr int kWarp = 32, kWarpgroup = 128;
+constexpr int kPartRows = 64;  // the rows of one wgmma; a tile is one to three such parts
+
+DEVICE int lane() { return hw::thread_index() % kWarp; }
+DEVICE int thread_in_group() { return hw::thread_index() % kWarpgroup; }
+
+// Tells the compiler that a value is the same in all lanes, so that branches on it keep descriptors uniform.
+DEVICE int uniform(int x) { return hw::shuffle(x, 0); }
+
+// A thread holds two rows of an accumulator: element `e` lies in `fragment_row(row_of(e))`, `fragment_column(e)`.
+DEVICE constexpr int row_of(int e) { return e / 2 % 2; }
+DEVICE int fragment_row(int r) { return thread_in_group() / kWarp * 16 + lane() / 4 + 8 * r; }
+DEVICE int fragment_column(int e) { return lane() % 4 * 2 + e / 4 * 8 + e % 2; }
+
+// Over the four lanes that share a row.
+DEVICE float row_max(float x) {
+  x = fmaxf(x, hw::shuffle_xor(x, 1));
+  return fmaxf(x, hw::shuffle_xor(x, 2));
+}
+DEVICE float row_sum(float x) {
+  x += hw::shuffle_xor(x, 1);
+  return x + hw::shuffle_xor(x, 2);
+}
+
+// Named barriers: 0 is `sync_block`'s, and the last two are followed by one per warpgroup.
+enum Barrier { kAllConsumers = 1, kOwnGroup = 2, kTurn = 5 };
+
+DEVICE void sync_group(int group) { hw::barrier_sync(kOwnGroup + group, kWarpgroup); }
+
+// Hands a warpgroup's stores to shared memory over to the tensor cores and the copy engine.
+DEVICE void publish_stores(int group) {
+  hw::fence_async();
+  sync_group(group);
+}
+
+// Registers move only between whole warpgroups, so beside several consumers the producer has three idle warps.
+constexpr int block_threads(int groups) { return groups * kWarpgroup + (groups > 1 ? kWarpgroup : kWarp); }
+
+template <int Groups, class Producer, class Consumer>
+DEVICE void specialize(Producer producer, Consumer consumer) {
+  static_assert(Groups <= 3);
+  const int group = uniform(hw::thread_index() / kWarpgroup);
+  if (group == Groups) {
+    if constexpr (Groups > 1) hw::shrink_registers<Groups == 2 ? 40 : 32>();
+    if (uniform(thread_in_group() / kWarp) == 0) producer();
+  } else {
+    if constexpr (Groups > 1) hw::grow_registers<Groups == 2 ? 232 : 160>();
+    consumer(group);
+  }
+}
+
+}  // namespace attnmask

@@ -1,0 +1,85 @@
+"""Compiles csrc/ for the CPU, with emulator/hardware in place of csrc/hardware."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from attnmask import dispatch
+from attnmask.cuda_backend import runtime
+
+EMULATOR = Path(__file__).parent / "emulator"
+CSRC = Path(__file__).parents[2] / "csrc"
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+
+
+def compile_with_emulator(sources, target, *flags):
+    def compile_one(source):
+        level = "-O3" if source.parent == EMULATOR else "-O1" if source.suffix == ".cu" else "-O0"
+        result = target.with_name(f"{source.stem}.o")
+        includes = [f"-I{EMULATOR}", f"-I{CSRC}", f"-I{sysconfig.get_path('include')}"]
+        subprocess.run([*COMPILER, level, *includes, *flags, "-x", "c++", "-c", source, "-o", result], check=True)
+        return result
+
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(compile_one, [*sources, *EMULATOR.glob("*.cpp")]))
+    subprocess.run([*COMPILER, "-shared", *objects, "-o", target], check=True)
+
+
+def build(cache: Path) -> Path:
+    import pybind11
+
+    files = sorted(file for folder in (CSRC, EMULATOR) for file in folder.rglob("*.*"))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    target = cache / f"{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    if not target.exists():
+        for stale in cache.glob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+            stale.unlink()
+        compile_with_emulator([*CSRC.glob("launch/*.cu"), CSRC / "binding.cpp"], target, f"-I{pybind11.get_include()}")
+    return target
+
+
+class Emulator:
+    def __init__(self, path: Path):
+        spec = importlib.util.spec_from_file_location("_hopper", path)
+        self.module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.module)
+        self.library = ctypes.CDLL(str(path))
+
+    def address(self, x):
+        """Lets kernels touch x's storage."""
+        if x is None:
+            return 0
+        storage = x.untyped_storage()
+        self.library.emulator_allow(ctypes.c_size_t(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()))
+        return x.data_ptr()
+
+    def install(self, monkeypatch):
+        """Makes backend="cuda" run CPU tensors."""
+        self.library.emulator_forbid_all()
+        monkeypatch.setattr(runtime, "extension", lambda: self.module)
+        monkeypatch.setattr(runtime, "current_stream", lambda device: nullcontext(0))
+        monkeypatch.setattr(runtime, "address", self.address)
+        unavailable = dispatch.unavailable
+        monkeypatch.setattr(dispatch, "unavailable", lambda name, at: None if name == "cuda" else unavailable(name, at))
+
+
+def poison_new_tensors(monkeypatch):
+    """So that an element that no kernel writes, or scratch that none clears, shows."""
+
+    def poisoned(allocate):
+        def wrapper(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            return x.fill_(torch.nan if x.is_floating_point() else -12345 if x.dtype == torch.int32 else 1)
+
+        return wrapper
+
+    for owner, name in (torch, "empty_like"), (torch, "empty_permuted"), (torch.Tensor, "new_empty"):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
