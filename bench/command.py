@@ -78,7 +78,9 @@ def bench(
     own = {name: value for name, value in own.items() if value is not None}
     try:
         _check_outputs(json, plot)
-        race.check_contenders([ours, *comparison.against, *field.only, *field.skip])
+        if ours not in race.NAMES:
+            raise ValueError(f"--ours must name one contender of {', '.join(race.NAMES)}, got {ours!r}.")
+        race.check_contenders([*comparison.against, *field.only, *field.skip])
         if load:
             if any((shape, own, feature, *field, forward_only, full, cpu, seed, jobs is not None, limit)):
                 raise ValueError("--load reports saved runs, so it takes only workloads and the report's options.")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch.nn.attention import SDPBackend
 
 from attnmask import dispatch
 from attnmask.bench import ours, peers, varlen
@@ -22,9 +21,9 @@ CONTENDERS: dict[str, Contender] = {
     "attnmask-sdpa": ours.sdpa_drop_in,
     "attnmask-compiled": ours.compiled,
     "sdpa": partial(peers.sdpa, None),
-    "cudnn": partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION),
-    "efficient": partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION),
-    "flash": partial(peers.sdpa, SDPBackend.FLASH_ATTENTION),
+    "cudnn": partial(peers.sdpa, "CUDNN_ATTENTION"),
+    "efficient": partial(peers.sdpa, "EFFICIENT_ATTENTION"),
+    "flash": partial(peers.sdpa, "FLASH_ATTENTION"),
     "fa2": varlen.fa2,
     "fa3": partial(varlen.fa3, "flash_attn_interface", True),
     "fa3-fwd": partial(varlen.fa3, "fa3_fwd_interface", False),

@@ -51,7 +51,9 @@ def _aligned(mask: Tensor) -> Tensor:
     return F.pad(mask, (0, -mask.shape[3] % 16))[..., : mask.shape[3]]
 
 
-def sdpa(backend: SDPBackend | None, p: Problem) -> Attend:
+def sdpa(backend_name: str | None, p: Problem) -> Attend:
+    """On one `SDPBackend`, given by name since the enum does not pickle, or on torch's own choice."""
+    backend = getattr(SDPBackend, backend_name) if backend_name else None
     w, (mask, causal) = p.workload, sdpa_mask(p)
     if backend == SDPBackend.FLASH_ATTENTION and (mask is not None or w.bias):
         raise Unsupported("no mask or bias")

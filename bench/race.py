@@ -34,8 +34,10 @@ class Field(NamedTuple):
     def names(self, entry: Entry, device: torch.device) -> list[str]:
         whole_model = isinstance(entry.workload, models.Model)
         wanted = [*(self.only or (models.CONTENDERS if whole_model else contenders.defaults(device, self.quick)))]
-        if self.interfaces or (entry.suite == "features" and not self.only):
+        if self.interfaces:
             wanted += contenders.INTERFACES
+        if entry.suite == "features" and not self.only and not self.quick:
+            wanted += [*contenders.INTERFACES, "plain"]  # on a CPU, the only peer that trains every feature
         known = models.CONTENDERS if whole_model else contenders.CONTENDERS
         return [name for name in known if matches(name, wanted) and not matches(name, self.skip)]
 

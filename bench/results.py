@@ -78,7 +78,9 @@ class Report:
             if workloads.setdefault(name, facts) != facts:
                 raise ValueError(f"The files differ on {name}: {workloads[name]} and {facts}.")
         results = {(r.workload, r.contender, r.phase): r for report in reports for r in report.results}
-        return cls(reports[-1].machine, workloads, list(results.values()))
+        ran = {name for result in results.values() for name in (result.workload, result.contender)}
+        absent = {name: why for report in reports for name, why in report.machine["absent"].items() if name not in ran}
+        return cls(reports[-1].machine | {"absent": absent}, workloads, list(results.values()))
 
     @classmethod
     def _read(cls, path: Path) -> "Report":

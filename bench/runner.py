@@ -11,6 +11,7 @@ import torch
 from attnmask.bench import timing
 from attnmask.bench.results import Result
 from attnmask.bench.trial import Benchmark, Contender, Trial, Unsupported
+from attnmask.dispatch import Refusal
 
 
 class Step(NamedTuple):
@@ -32,9 +33,8 @@ class Job:
         return Result(self.name, step.contender, step.phase, status, **fields)
 
     def failure(self, step: Step, error: Exception) -> Result:
-        # The second is how attnmask words a named backend's refusal.
-        if isinstance(error, Unsupported) or "cannot serve this" in str(error):
-            return self.result(step, "unsupported", reason=str(error).split(" pass: ")[-1])
+        if isinstance(error, (Unsupported, Refusal)):
+            return self.result(step, "unsupported", reason=str(error))
         return self.result(step, "failed", reason=f"{type(error).__name__}: {' '.join(str(error).split())}"[:300])
 
 
@@ -55,6 +55,7 @@ def run(job: Job) -> Iterator[Event]:
     except Exception as error:
         yield from (job.failure(step, error) for step in job.steps)
         return
+    timing.release(job.device)
 
     entrants: dict[str, Any] = {}
     out: dict[str, Result] = {}  # contenders that did not get through the forward pass

@@ -70,7 +70,7 @@ def _table(title: str, names: Sequence[str], figures: Sequence[str]) -> Table:
     for name in names:
         table.add_column(name, overflow="fold")
     for name in figures:
-        table.add_column(name, justify="right", no_wrap=True, min_width=6)
+        table.add_column(name, justify="right", no_wrap=True, min_width=5)
     return table
 
 
@@ -93,13 +93,14 @@ def _ratio(value: float | None) -> Text:
 def _duels(report: Report, comparison: Comparison, title: str, duels: Sequence[Duel]) -> Table:
     clock = clock_name(report, comparison, duels)
     eager = ["Our\neager", "Peer's\neager"] if clock == "GPU time" else []
-    figures = ["Our\ntime", "Peer's\ntime", "Speed-\nup", *eager, "Of\nfloor", "Our\nMiB", "Peer's\nMiB"]
+    memory = ["Our\nMiB"] if eager else ["Our\nMiB", "Peer's\nMiB"]  # 80 columns do not hold both pairs
+    figures = ["Our\ntime", "Peer's\ntime", "Speed-\nup", *eager, "Of\nfloor", *memory]
     table = _table(f"{title}: {comparison.ours}'s {clock} in µs", ["Workload", "Peer"], figures)
     for workload, ours, peer, ratio in duels:
         times = [_us(result and result.time_us(comparison.eager)) for result in (ours, peer)]
         eagers = [_us(result and result.eager_us) for result in (ours, peer) if eager]
-        name = peer.contender if peer else "-"
-        table.add_row(workload, name, *times, _ratio(ratio), *eagers, _share(ours), _mib(ours), _mib(peer))
+        peaks = [_mib(ours), _mib(peer)][: len(memory)]
+        table.add_row(workload, peer.contender if peer else "-", *times, _ratio(ratio), *eagers, _share(ours), *peaks)
     return table
 
 
@@ -114,7 +115,10 @@ def _variants(report: Report, comparison: Comparison, phase: str, duels: Sequenc
         table = _table(title, ["Workload"], [name.removeprefix(f"{OURS}-") for name in shown])
         for workload, row in rows.items():
             times = {who: result.time_us(comparison.eager) for who, result in row.items()}
-            table.add_row(workload, *(f"{times[x] / times[comparison.ours]:.2f}" if x in row else "-" for x in shown))
+            if row.keys() & shown:
+                table.add_row(
+                    workload, *(f"{times[x] / times[comparison.ours]:.2f}" if x in row else "-" for x in shown)
+                )
         yield table
 
 

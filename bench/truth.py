@@ -13,7 +13,7 @@ from attnmask.bench.trial import Work, relative_error
 if TYPE_CHECKING:
     from attnmask.bench.problem import Problem
 
-_SCORES_AT_ONCE = {"cuda": 2**26, "cpu": 2**22}
+_SCORES_AT_ONCE = {"cuda": 2**25, "cpu": 2**22}
 
 
 class Truth:
