@@ -4,7 +4,7 @@ from torch import Tensor
 
 MAX_HEAD_SIZE = 512
 MAX_LENGTH = 2**27
-MAX_QUERY_ROWS = 2**30
+MAX_QUERY_ROWS = 2**29
 MAX_KEY_ROWS = 2**34
 
 

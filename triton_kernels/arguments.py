@@ -38,7 +38,7 @@ class Pointers(NamedTuple):
     # Backward. A gradient may be an fp32 buffer of partial sums, with the split as the outer part of its batch.
     grad_out: Any = None
     grad_lse: Any = None
-    delta: Any = None
+    records: Any = None  # [B, Hq, Lq, RECORD_SIZE]
     dq: Any = None
     dk: Any = None
     dv: Any = None
@@ -54,7 +54,6 @@ class Sizes(NamedTuple):
     plan_batch: int
     plan_heads: int
     packs: int  # heads / PACK
-    packs_per_kv_head: int
     splits: int
 
 
@@ -107,6 +106,7 @@ class Config(NamedTuple):
     DIM: int
     V_DIM: int
     PACK: int  # query heads that share a tile: row r is token r // PACK of head r % PACK
+    PACKS_PER_KV_HEAD: int
     BY_KEY: bool  # whether keys stay put while queries stream past, so that tiles are [keys, queries]
     OWN: int  # rows that stay put
     STREAMED: int  # rows of one step
@@ -140,14 +140,16 @@ def packed_heads(call: Call) -> int:
     return 1 if per_head else call.q.shape[1] // call.k.shape[1]
 
 
-def describe(call: Call, out: Tensor, tile: Tile, pack: int, splits: int, by_key: bool = False) -> tuple[Layout, Config]:
+def describe(
+    call: Call, out: Tensor, tile: Tile, pack: int, splits: int, by_key: bool = False
+) -> tuple[Layout, Config]:
     q, k, v, bias, table = call[:5]
     batch, heads, q_len, dim = q.shape
     plan_batch, plan_heads, fields = (1, 1, 0) if call.queries is None else call.queries.shape[:3]
     packs, scale = heads // pack, float(call.score_scale)
     bias_strides = None if bias is None else Strides.of(bias)
     layout = Layout(
-        Sizes(batch, heads, q_len, k.shape[2], plan_batch, plan_heads, packs, packs // k.shape[1], splits),
+        Sizes(batch, heads, q_len, k.shape[2], plan_batch, plan_heads, packs, splits),
         Numbers(
             scale,
             scale * LOG2_E if call.raw_scores else LOG2_E,
@@ -166,6 +168,7 @@ def describe(call: Call, out: Tensor, tile: Tile, pack: int, splits: int, by_key
         DIM=dim,
         V_DIM=v.shape[3],
         PACK=pack,
+        PACKS_PER_KV_HEAD=packs // k.shape[1],
         BY_KEY=by_key,
         OWN=tile.keys if by_key else tile.queries,
         STREAMED=tile.queries if by_key else tile.keys,

@@ -7,10 +7,13 @@ import triton.language as tl
 
 from attnmask.triton_kernels import operands, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.constants import LOG2_SUM, STAT_ROWS, TOP
+from attnmask.triton_kernels.constants import INF, LOG2_SUM, STAT_ROWS, TOP
 from attnmask.triton_kernels.launch import Strides
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.walk import Step, Tile
+
+# A query's TOP, delta, LOG2_SUM and delta for the sinks lie side by side, so that one load a row fetches them.
+RECORD_SIZE = tl.constexpr(4)
 
 
 class Queries(NamedTuple):
@@ -27,23 +30,37 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def load_queries(at: Pointers, layout: Layout, rows: Rows, FIND_DELTA: tl.constexpr, C: tl.constexpr) -> Queries:
+def _records(at: Pointers, layout: Layout, rows: Rows) -> tl.tensor:
+    return (at.records + scores.query_offsets(layout, rows) * RECORD_SIZE)[:, None] + tl.arange(0, RECORD_SIZE)[None, :]
+
+
+@triton.jit
+def load_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Queries:
+    """Finds delta, and leaves it in the queries' records."""
     grad_out = operands.load(at.grad_out, layout.grad_out, rows, C.V_DIM)
-    if FIND_DELTA:
-        out = operands.load(at.out, layout.out, rows, C.V_DIM)
-        delta = tl.zeros(rows.token.shape, tl.float32)
-        for part in tl.static_range(len(out)):
-            delta += tl.sum(out[part].to(tl.float32) * grad_out[part].to(tl.float32), 1)
-        if at.grad_lse is not None:
-            delta -= tl.load(at.grad_lse + scores.query_offsets(layout, rows), rows.exists, 0.0)
-        tl.store(at.delta + scores.query_offsets(layout, rows), delta, rows.exists)
-        delta = tl.where(rows.live, delta, 0.0)
-    else:
-        delta = tl.load(at.delta + scores.query_offsets(layout, rows), rows.live, 0.0)
+    out = operands.load(at.out, layout.out, rows, C.V_DIM)
+    delta = tl.zeros(rows.token.shape, tl.float32)
+    for part in tl.static_range(len(out)):
+        delta += tl.sum(out[part].to(tl.float32) * grad_out[part].to(tl.float32), 1)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
-    top, log2_sum = tl.load(stats + TOP * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, 0.0)
-    if at.grad_lse is not None:  # a bias may leave a live query with nothing, and its LSE's gradient may be NaN
-        delta = tl.where(log2_sum == float("inf"), 0.0, delta)
+    top, log2_sum = tl.load(stats + TOP * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, INF)
+    delta = tl.where(log2_sum == INF, 0.0, delta)
+    whole_delta = delta
+    if at.grad_lse is not None:  # where the query sees no key it may be NaN, and only a sink has a use for it
+        whole_delta -= tl.load(at.grad_lse + scores.query_offsets(layout, rows), rows.exists, 0.0)
+        delta = tl.where(log2_sum == INF, 0.0, whole_delta)
+    record = tl.join(tl.join(top, log2_sum), tl.join(delta, whole_delta)).reshape(rows.token.shape[0], RECORD_SIZE)
+    tl.store(_records(at, layout, rows), record, rows.exists[:, None])
+    return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, delta)
+
+
+@triton.jit
+def load_recorded_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Queries:
+    record = tl.load(_records(at, layout, rows), rows.live[:, None], 0.0)
+    stats, deltas = tl.split(record.reshape(rows.token.shape[0], 2, 2))
+    top, log2_sum = tl.split(stats)
+    delta, _ = tl.split(deltas)
+    grad_out = operands.load(at.grad_out, layout.grad_out, rows, C.V_DIM)
     return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, delta)
 
 
@@ -108,11 +125,12 @@ def gradients_by_query(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     """delta, and dq if it is wanted."""
     batch, pack, first, split = walk.locate(layout, C)
     tile = walk.open_tile(at, layout, batch, pack, first, C)
-    queries = load_queries(at, layout, tile.rows, True, C)
+    queries = load_queries(at, layout, operands.dead_or_alive(tile.rows), C)
     if at.dq is not None:
-        dq = walk.sweep(_add_to_dq, operands.zeros(C.OWN, C.DIM), queries, at, layout, tile, split, C)
+        route = walk.find_route(at, layout, tile, split, C)
+        dq = walk.sweep(_add_to_dq, operands.zeros(C.OWN, C.DIM), queries, at, layout, tile, route, C)
         rows = operands.of_split(tile.rows, split, layout.size.batch)
-        operands.store(at.dq, layout.dq, rows, operands.scaled(dq, layout.number.scale), C.DIM)
+        operands.store(at.dq, layout.dq, rows, operands.scaled_or_zero(dq, layout.number.scale, tile.rows.live), C.DIM)
 
 
 @triton.jit
@@ -127,7 +145,7 @@ def _add_to_dk_dv(
     C: tl.constexpr,
 ) -> tl.tuple:
     dk, dv, dbias = sums
-    queries, bias = load_queries(at, layout, step.rows, False, C), scores.load_bias(at, layout, tile, step, C)
+    queries, bias = load_recorded_queries(at, layout, step.rows, C), scores.load_bias(at, layout, tile, step, C)
     weights, grad_logits, grad_scores = pair_gradients(queries, keys, bias, at, layout, tile, step, TESTED, C)
     if at.dv is not None:
         dv = operands.add_weighted(dv, weights, queries.grad_out, C.PRECISION)
@@ -143,17 +161,19 @@ def gradients_by_key(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     """dk, dv and the gradient of a bias that all queries share, each summed over a pack's heads on chip."""
     batch, pack, first, split = walk.locate(layout, C)
     tile = walk.open_tile(at, layout, batch, pack, first, C)
+    keys = load_keys(at, layout, operands.dead_or_alive(tile.rows), C)
+    route = walk.find_route(at, layout, tile, split, C)
     sums = (operands.zeros(C.OWN, C.DIM), operands.zeros(C.OWN, C.V_DIM), tl.zeros([C.OWN], tl.float32))
-    dk, dv, dbias = walk.sweep(_add_to_dk_dv, sums, load_keys(at, layout, tile.rows, C), at, layout, tile, split, C)
-    own = Rows(tile.rows.batch, pack.to(tl.int64), tile.rows.token, tile.rows.exists, tile.rows.live)
+    dk, dv, dbias = walk.sweep(_add_to_dk_dv, sums, keys, at, layout, tile, route, C)
+    own = Rows(tile.rows.batch, pack.to(tl.int64), tile.rows.sibling, tile.rows.token, tile.rows.exists, tile.rows.live)
     rows = operands.of_split(own, split, layout.size.batch)
     if at.dk is not None:
-        operands.store(at.dk, layout.dk, rows, operands.scaled(dk, layout.number.scale), C.DIM)
+        operands.store(at.dk, layout.dk, rows, operands.scaled_or_zero(dk, layout.number.scale, rows.live), C.DIM)
     if at.dv is not None:
         operands.store(at.dv, layout.dv, rows, dv, C.V_DIM)
     if at.dbias is not None:
         offsets = (rows.batch * layout.size.packs + rows.head) * layout.size.kv_len + rows.token
-        tl.store(at.dbias + offsets, dbias, rows.exists)
+        tl.store(at.dbias + offsets, tl.where(rows.live, dbias, 0.0), rows.exists)
 
 
 class Partials(NamedTuple):
@@ -182,7 +202,8 @@ def add_partials(at: Partials, layout: PartialsLayout, C: tl.constexpr) -> None:
     rows = operands.flat_rows(tl.program_id(0), layout.batch, layout.heads, layout.length, C.ROWS)
     total = operands.zeros(C.ROWS, C.DIM)
     for index in tl.range(layout.splits * layout.group, loop_unroll_factor=4):
-        part = Rows(rows.batch, rows.head * layout.group + index % layout.group, rows.token, rows.exists, rows.exists)
+        head = rows.head * layout.group + index % layout.group
+        part = Rows(rows.batch, head, rows.sibling, rows.token, rows.exists, rows.exists)
         part = operands.of_split(part, index // layout.group, layout.batch)
         total = operands.added(total, operands.load(at.parts, layout.parts, part, C.DIM))
     operands.store(at.total, layout.total, rows, total, C.DIM)

@@ -32,13 +32,15 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     out, stats, grad_out, grad_lse = saved
     if grad_out.stride(3) == 0:  # from `.sum()`: it would be read one element at a time, many times over
         grad_out = grad_out.contiguous()
-    tensors, delta = call[:CALL_TENSORS], stats.new_empty(out.shape[:3])
-    at = Pointers(*tensors, out, stats, None, None, grad_out, grad_lse, delta)
-    found = {name: torch.empty_like(x) for name, x, needed in zip(("dq", "dk", "dv"), call, needs, strict=False) if needed}
+    tensors, records = call[:CALL_TENSORS], stats.new_empty((*out.shape[:3], kernels.RECORD_SIZE.value))
+    at = Pointers(*tensors, out, stats, None, None, grad_out, grad_lse, records)
+    found = {
+        name: torch.empty_like(x) for name, x, needed in zip(("dq", "dk", "dv"), call, needs, strict=False) if needed
+    }
     options = (*options_key(call), needs, torch.are_deterministic_algorithms_enabled())
     for stage in prepared(_prepare, (*tensors, out, grad_out, grad_lse), options, call, at, found, needs):
         stage(at, found)
-    return Gradients(delta, *map(found.get, ("dq", "dk", "dv", "dbias", "dtable")))
+    return Gradients(records[..., -1], *map(found.get, ("dq", "dk", "dv", "dbias", "dtable")))
 
 
 def _prepare(call: Call, at: Pointers, found: dict[str, Tensor], needs: Needs) -> list[Any]:
@@ -56,7 +58,9 @@ def _prepare(call: Call, at: Pointers, found: dict[str, Tensor], needs: Needs) -
         stages.append(_Sweep(call, at, found, by_key=True, key_bias=key_bias))
     for target in targets:
         by_strips = deterministic and target == "dtable"
-        stages.append(_TableByStrips(call, at) if by_strips else _ByTile(call, at, target, tiles.bias_gradient_tile(call), {}))
+        stages.append(
+            _TableByStrips(call, at) if by_strips else _ByTile(call, at, target, tiles.bias_gradient_tile(call), {})
+        )
     return stages
 
 
@@ -97,14 +101,14 @@ class _Sweep:
         strides: dict[str, Any] = {name: Strides.of(found[name]) for name in self.names}
         layout = layout._replace(**strides | {name: partials.strides for name, partials in self.partials.items()})
         kernel = kernels.gradients_by_key if by_key else kernels.gradients_by_query
-        self.launch = Launch(kernel, programs * splits, layout, config, tile.warps, tile.stages)
+        self.launch = Launch(kernel, programs * splits, layout, config, *tile.options)
 
     def __call__(self, at: Pointers, found: dict[str, Tensor]) -> None:
         device, written = at.q.device, {name: found[name] for name in self.names}
         for name, partials in self.partials.items():
-            written[name] = at.delta.new_empty(partials.shape)
+            written[name] = at.stats.new_empty(partials.shape)
         if self.bias_rows is not None:
-            written["dbias"] = at.delta.new_empty(self.bias_rows)
+            written["dbias"] = at.stats.new_empty(self.bias_rows)
         self.launch(at._replace(**written), device)
         for name, partials in self.partials.items():
             partials.add(kernels.Partials(written[name], found[name]), device)
@@ -126,7 +130,7 @@ def _launch_by_tile(
     hold = all(term[0] <= shared[0] and term[1] <= shared[1] for term in terms)
     layout = layout._replace(sharing=Sharing(*shared, queries.start, len(queries), lanes))
     config = config._replace(HOLD_BIAS=hold, SPLIT=False)
-    return Launch(gradients_by_tile, strips * lanes * splits, layout, config, tile.warps, tile.stages)
+    return Launch(gradients_by_tile, strips * lanes * splits, layout, config, *tile.options)
 
 
 class _ByTile:
@@ -141,7 +145,9 @@ class _ByTile:
             one_query_tile, one_key_tile = q_len <= tile.queries, kv_len <= tile.keys
             self.added = ["dq"] * (not one_key_tile) + ["dk", "dv"] * (not one_query_tile)
             self.launch.config = self.launch.config._replace(ONE_QUERY_TILE=one_query_tile, ONE_KEY_TILE=one_key_tile)
-            wide = {name: torch.empty_like(x, dtype=torch.float32) if name in self.added else x for name, x in qkv.items()}
+            wide = {
+                name: torch.empty_like(x, dtype=torch.float32) if name in self.added else x for name, x in qkv.items()
+            }
             self.launch.layout = self.launch.layout._replace(**{name: Strides.of(x) for name, x in wide.items()})
 
     def __call__(self, at: Pointers, found: dict[str, Tensor]) -> None:
@@ -150,9 +156,9 @@ class _ByTile:
             written[name] = torch.zeros_like(found[name], dtype=torch.float32)
         learned, splits = at.bias if self.target == "dbias" else at.table, self.launch.layout.size.splits
         if self.target == "dtable":
-            total = at.delta.new_zeros(learned.shape)
+            total = at.stats.new_zeros(learned.shape)
         else:
-            total = learned.new_zeros(learned.shape) if splits == 1 else at.delta.new_zeros((splits, *learned.shape))
+            total = learned.new_zeros(learned.shape) if splits == 1 else at.stats.new_zeros((splits, *learned.shape))
         self.launch(at._replace(**written, **{self.target: total}), at.q.device)
         found[self.target] = total.sum_to_size(learned.shape).to(learned.dtype)
         for name in self.added:
@@ -169,7 +175,7 @@ class _TableByStrips:
         self.strips = [(queries, _launch_by_tile(call, at, tile, (1, heads), queries, 1)) for queries in strips]
 
     def __call__(self, at: Pointers, found: dict[str, Tensor]) -> None:
-        total = at.delta.new_zeros(at.table.shape)
+        total = at.stats.new_zeros(at.table.shape)
         for queries, launch in self.strips:
             entries = (at.q_index[queries.start : queries.stop, None] + at.k_index).clamp_(0, total.shape[1] - 1)
             dense = total.new_zeros((len(total), entries.numel()))

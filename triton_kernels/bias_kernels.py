@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attnmask.triton_kernels import operands, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.backward_kernels import load_keys, load_queries, pair_gradients
+from attnmask.triton_kernels.backward_kernels import load_keys, load_queries, load_recorded_queries, pair_gradients
 from attnmask.triton_kernels.forward_kernels import absorb, empty_softmax, finish
 from attnmask.triton_kernels.walk import Tile
 
@@ -48,10 +48,10 @@ def attend_windows(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     """The forward pass where one step holds all keys."""
     share = _find_share(layout, C)
     first = _open_member(at, layout, share, 0, C)
-    bias = scores.load_bias(at, layout, first, walk.open_step(at, layout, first, share.lane, True, C), C)
+    bias = scores.load_bias(at, layout, first, walk.tested_step(at, layout, first, share.lane, C), C)
     for member in range(share.first_member, share.end_member):
         tile = _open_member(at, layout, share, member, C)
-        step = walk.open_step(at, layout, tile, share.lane, True, C)
+        step = walk.tested_step(at, layout, tile, share.lane, C)
         q = operands.load(at.q, layout.q, tile.rows, C.DIM)
         finish(absorb(empty_softmax(C), (q, bias), at, layout, tile, step, True, C), at, layout, tile.rows, C)
 
@@ -78,13 +78,14 @@ def gradients_by_tile(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     start, end = (share.lane * 0, size.kv_len) if ALL else _reach(at, layout, share, C)
     first = _open_member(at, layout, share, 0, C)
     for first_key in range(start + share.lane * C.STREAMED, end, sharing.lanes * C.STREAMED):
-        first_step = walk.open_step(at, layout, first, first_key, True, C)
+        first_step = walk.tested_step(at, layout, first, first_key, C)
         held = scores.load_bias(at, layout, first, first_step, C)
         total = tl.zeros([C.OWN, C.STREAMED], tl.float32)
         for member in range(share.first_member, share.end_member):
             tile = _open_member(at, layout, share, member, C)
-            step = walk.open_step(at, layout, tile, first_key, True, C)
-            queries, keys = load_queries(at, layout, tile.rows, ALL, C), load_keys(at, layout, step.rows, C)
+            step = walk.tested_step(at, layout, tile, first_key, C)
+            queries = load_queries(at, layout, tile.rows, C) if ALL else load_recorded_queries(at, layout, tile.rows, C)
+            keys = load_keys(at, layout, step.rows, C)
             bias = held if C.HOLD_BIAS else scores.load_bias(at, layout, tile, step, C)
             weights, grad_logits, grad_scores = pair_gradients(queries, keys, bias, at, layout, tile, step, True, C)
             total += grad_logits

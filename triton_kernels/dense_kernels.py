@@ -8,7 +8,7 @@ import triton.language as tl
 from attnmask.triton_kernels.constants import ALT, CELL_ALL, CELL_ANY, HI, LO, TAG, WORD
 from attnmask.triton_kernels.integers import highest_set, lowest_set
 from attnmask.triton_kernels.launch import Strides
-from attnmask.triton_kernels.operands import row_offsets
+from attnmask.triton_kernels.operands import Rows, offsets, row_addresses
 from attnmask.triton_kernels.rule_kernels import write_tokens
 
 PACKED_WORDS = tl.constexpr(8)
@@ -44,8 +44,10 @@ def pack(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
     i, j = query_word * WORD + bit, word[:, None] * WORD + bit[None, :]
     is_query, is_key = i < q_len, j < kv_len // strides.unit * strides.unit
 
-    rows = at.pairs + row_offsets(strides, batch % layout.pair_batch, row % layout.heads, i)
-    columns = j.to(tl.int64) * strides.column
+    rows = row_addresses(
+        at.pairs, strides, Rows(batch % layout.pair_batch, row % layout.heads, i * 0, i, is_query, is_query)
+    )
+    columns = offsets(j, strides.column, strides)
     allowed = tl.load(rows[:, None, None] + columns[None], is_query[:, None, None] & is_key[None], 0) != 0
     if FIELDS > 0:
         queries, keys = at.queries + batch * FIELDS * q_len + i, at.keys + batch * FIELDS * kv_len + j
@@ -65,7 +67,9 @@ def pack(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
     tl.store(query_bits, of_queries, is_query[:, None] & is_word[None, :])
     tl.store(at.key_bits + (row * kv_len + j) * query_words + query_word, of_keys, is_key)
     some, every = tl.max((of_keys != 0).to(tl.int32), 1), tl.min((of_keys == -1).to(tl.int32), 1)
-    tl.store(at.cells + (row * query_words + query_word) * key_words + word, some * CELL_ANY + every * CELL_ALL, is_word)
+    tl.store(
+        at.cells + (row * query_words + query_word) * key_words + word, some * CELL_ANY + every * CELL_ALL, is_word
+    )
 
 
 class TracePointers(NamedTuple):
@@ -96,4 +100,6 @@ def trace(at: TracePointers, layout: TraceLayout, FIELDS: tl.constexpr) -> None:
         starts = bits & ~((bits << 1) | (before < 0).to(tl.int32))
         runs += (starts != 0).to(tl.int32) + ((starts & (starts - 1)) != 0).to(tl.int32)
     fields = at.tokens + row * FIELDS * layout.length
-    write_tokens(fields, layout.length, token, tl.min(lo, 1), tl.max(hi, 1), token * 0, tl.sum(runs, 1) == 1, token, FIELDS)
+    write_tokens(
+        fields, layout.length, token, tl.min(lo, 1), tl.max(hi, 1), token * 0, tl.sum(runs, 1) == 1, token, FIELDS
+    )

@@ -48,7 +48,9 @@ def absorb(
     total = state.total * shrink + tl.sum(weights, 1)
     if at.seed is not None:
         weights = tl.where(scores.kept(at, layout, tile, step, C), weights, 0.0)
-    return Softmax(top, total, operands.add_weighted(operands.scaled(state.weighted, shrink[:, None]), weights, v, C.PRECISION))
+    return Softmax(
+        top, total, operands.add_weighted(operands.scaled(state.weighted, shrink[:, None]), weights, v, C.PRECISION)
+    )
 
 
 @triton.jit
@@ -61,7 +63,7 @@ def finish(state: Softmax, at: Pointers, layout: Layout, rows: Rows, C: tl.const
         share, log2_sum = 1 / total, tl.log2(total)
         lse = tl.where(empty, -INF, peak + log2_sum * LN_2)
     else:
-        sink = tl.load(at.sinks + tl.broadcast_to(rows.head, rows.token.shape), rows.exists, 0.0)
+        sink = tl.load(at.sinks + rows.head + rows.sibling, rows.exists, 0.0)
         lead = (sink - peak) * LOG2_E
         excess = tl.maximum(lead, 0.0)
         total = total * tl.exp2(-excess) + tl.exp2(tl.minimum(lead, 0.0, tl.PropagateNan.ALL))
@@ -70,10 +72,7 @@ def finish(state: Softmax, at: Pointers, layout: Layout, rows: Rows, C: tl.const
     if at.seed is not None:
         share *= layout.number.keep_scale
 
-    out = ()
-    for part in tl.static_range(len(state.weighted)):
-        out += (tl.where(empty[:, None], 0.0, state.weighted[part] * share[:, None]),)
-    operands.store(at.out, layout.out, rows, out, C.V_DIM)
+    operands.store(at.out, layout.out, rows, operands.scaled_or_zero(state.weighted, share[:, None], ~empty), C.V_DIM)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
     tl.store(stats + LSE * q_len, lse, rows.exists)
     tl.store(stats + TOP * q_len, top, rows.exists)
@@ -84,8 +83,9 @@ def finish(state: Softmax, at: Pointers, layout: Layout, rows: Rows, C: tl.const
 def attend(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     batch, pack, first, split = walk.locate(layout, C)
     tile = walk.open_tile(at, layout, batch, pack, first, C)
-    q = operands.load(at.q, layout.q, tile.rows, C.DIM)
-    state = walk.sweep(absorb, empty_softmax(C), (q,), at, layout, tile, split, C)
+    q = operands.load(at.q, layout.q, operands.dead_or_alive(tile.rows), C.DIM)
+    route = walk.find_route(at, layout, tile, split, C)
+    state = walk.sweep(absorb, empty_softmax(C), (q,), at, layout, tile, route, C)
     if C.SPLIT:
         rows = operands.of_split(tile.rows, split, layout.size.batch)
         operands.store(at.split_out, layout.split_out, rows, state.weighted, C.V_DIM)
@@ -104,7 +104,9 @@ def merge_splits(at: Pointers, layout: Layout, C: tl.constexpr) -> None:
     for group in range(0, size.splits, MERGE_UNROLL):
         for later in tl.static_range(MERGE_UNROLL):
             present = tl.where(rows.exists, group + later, size.splits) < size.splits
-            part = operands.of_split(Rows(rows.batch, rows.head, rows.token, present, present), group + later, size.batch)
+            part = operands.of_split(
+                Rows(rows.batch, rows.head, rows.sibling, rows.token, present, present), group + later, size.batch
+            )
             stats = at.split_stats + 2 * scores.query_offsets(layout, part)
             part_top = tl.load(stats, present, LOWEST)
             top = tl.maximum(state.top, part_top)

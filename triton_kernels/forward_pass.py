@@ -36,8 +36,11 @@ def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:
         programs = heads * cdiv(q_len, tile.queries)
         shares = tiles.shares(programs, batch, gpu)
         layout, config = describe(call, out, tile, 1, shares)
-        layout, config = layout._replace(sharing=Sharing(1, heads, 0, q_len, 1)), config._replace(HOLD_BIAS=True, SPLIT=False)
-        return [Launch(attend_windows, programs * shares, layout, config, tile.warps, tile.stages)], None
+        layout, config = (
+            layout._replace(sharing=Sharing(1, heads, 0, q_len, 1)),
+            config._replace(HOLD_BIAS=True, SPLIT=False),
+        )
+        return [Launch(attend_windows, programs * shares, layout, config, *tile.options)], None
 
     pack = packed_heads(call)
     tile = tiles.pick("forward", call, pack, gpu)
@@ -45,10 +48,10 @@ def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:
     splits = tiles.splits(programs, call.k.shape[2], call, q_len * pack <= 64, gpu)
     layout, config = describe(call, out, tile, pack, splits)
     if splits == 1:
-        return [Launch(attend, programs, layout, config, tile.warps, tile.stages)], None
+        return [Launch(attend, programs, layout, config, *tile.options)], None
     layout = layout._replace(split_out=Strides.of_scratch((splits * batch, heads, q_len, v_dim)))
     launches = [
-        Launch(attend, programs * splits, layout, config, tile.warps, tile.stages),
+        Launch(attend, programs * splits, layout, config, *tile.options),
         Launch(merge_splits, cdiv(batch * heads * q_len, _MERGE_ROWS), layout, config._replace(OWN=_MERGE_ROWS)),
     ]
     return launches, torch.Size((splits * batch, heads, q_len))

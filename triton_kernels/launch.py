@@ -40,6 +40,7 @@ class Strides(NamedTuple):
     token: Int64
     column: Int64  # or the constant 1
     unit: tl.constexpr
+    wide: tl.constexpr  # whether an offset within one batch row may need 64 bits
 
     @classmethod
     def of(cls, x: Tensor) -> "Strides":
@@ -57,15 +58,25 @@ class Strides(NamedTuple):
         if column != 1 or address % VECTOR_BYTES or any(n % unit for n in (*outer, shape[3])):
             unit = 1
         batch, head, token = (stride // unit for stride in outer)
-        return cls(batch, head, token, tl.constexpr(1) if column == 1 else column, tl.constexpr(unit))
+        wide = shape[1] * outer[1] + shape[2] * outer[2] + shape[3] * column >= 2**31
+        return cls(batch, head, token, tl.constexpr(1) if column == 1 else column, *map(tl.constexpr, (unit, wide)))
 
 
 class Launch:
     """One kernel with everything fixed but the addresses. Their dtypes, and which are None, must not change."""
 
-    def __init__(self, kernel: Any, programs: int, layout: Any, config: Any, warps: int = 4, stages: int = 1) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        layout: Any,
+        config: Any,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+    ) -> None:
         self.kernel, self.grid, self.layout, self.config = kernel, (programs, 1, 1), layout, config
-        self.warps, self.stages = warps, stages
+        self.warps, self.stages, self.registers = warps, stages, registers
         self._runner: Any = None
 
     def __call__(self, at: Any, device: torch.device) -> None:
@@ -86,16 +97,21 @@ class Launch:
         config = self.config._make(map(tl.constexpr, self.config)) if isinstance(self.config, tuple) else self.config
         arguments = pointers, _stand_in(self.layout), config
         for stages in range(self.stages, 0, -1):
-            options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
+            options = {
+                "num_warps": self.warps,
+                "num_stages": stages,
+                "maxnreg": self.registers,
+                "enable_fp_fusion": True,
+            }
             compiled = self.kernel.warmup(*arguments, grid=self.grid, **options)
             if compiled.metadata.shared <= shared_bytes:
                 break
         return compiled
 
     def _stand_in_pointer(self, name: str, x: Tensor | None) -> Tensor | None:
-        """Aligned only where the layout's strides of the same name say so."""
+        """Aligned only where the layout's strides of the same name say so, and for the kernels' own scratch."""
         strides = getattr(self.layout, name, None)
-        aligned = isinstance(strides, Strides) and strides.unit.value > 1
+        aligned = name == "records" or (isinstance(strides, Strides) and strides.unit.value > 1)
         return None if x is None else _pointer_to(x.dtype, aligned)
 
 

@@ -12,10 +12,11 @@ from attnmask.triton_kernels.launch import Strides
 
 
 class Rows(NamedTuple):
-    """Where a tile's rows lie in a `[batch, head, token, column]` tensor. Batch and head are int64."""
+    """Where a tile's rows lie in a `[batch, head, token, column]` tensor."""
 
-    batch: Any
-    head: Any
+    batch: Any  # int64
+    head: Any  # int64; of a pack, its first
+    sibling: Any  # which head of the pack
     token: Any
     exists: Any
     live: Any  # only these are read; the others may hold NaN
@@ -50,18 +51,35 @@ def flat_rows(block: tl.tensor, batch: tl.tensor, heads: tl.tensor, length: tl.t
     """One block of all `batch x heads x length` rows, for kernels that treat each row alone."""
     row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists = row // length < batch.to(tl.int64) * heads
-    return Rows(row // length // heads, row // length % heads, (row % length).to(tl.int32), exists, exists)
+    token = (row % length).to(tl.int32)
+    return Rows(row // length // heads, row // length % heads, token * 0, token, exists, exists)
 
 
 @triton.jit
 def of_split(rows: Rows, split: tl.tensor, batch: tl.tensor) -> Rows:
     """The same rows in a buffer of partial results, whose batch axis is `splits x batch`."""
-    return Rows(rows.batch + tl.cast(split, tl.int64) * batch, rows.head, rows.token, rows.exists, rows.live)
+    return Rows(
+        rows.batch + tl.cast(split, tl.int64) * batch, rows.head, rows.sibling, rows.token, rows.exists, rows.live
+    )
 
 
 @triton.jit
-def row_offsets(strides: Strides, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return (batch * strides.batch + head * strides.head + token.to(tl.int64) * strides.token) * strides.unit
+def dead_or_alive(rows: Rows) -> Rows:
+    """Rows to load without waiting for the plan, for a kernel in which a dead one's NaN stays in its own row."""
+    return Rows(rows.batch, rows.head, rows.sibling, rows.token, rows.exists, rows.exists)
+
+
+@triton.jit
+def offsets(index: tl.tensor, stride: tl.tensor, strides: Strides) -> tl.tensor:
+    """Within one batch row. They take half the registers where 32 bits suffice."""
+    return index.to(tl.int64) * stride if strides.wide else index * tl.cast(stride, tl.int32)
+
+
+@triton.jit
+def row_addresses(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
+    of_pack = base + (rows.batch * strides.batch + rows.head * strides.head) * strides.unit
+    of_sibling = offsets(rows.sibling, strides.head * strides.unit, strides)
+    return of_pack + (of_sibling + offsets(rows.token, strides.token * strides.unit, strides))
 
 
 @triton.jit
@@ -69,11 +87,11 @@ def _address(
     base: tl.tensor, strides: Strides, rows: Rows, wanted: tl.tensor, DIM: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
     column = part_start(DIM, PART) + tl.arange(0, part_width(DIM, PART))
-    row = base + row_offsets(strides, rows.batch, rows.head, rows.token)
+    row = row_addresses(base, strides, rows)
     inside = wanted[:, None]
     if part_start(DIM, PART) + part_width(DIM, PART) > DIM:
         inside = inside & (column < DIM)[None, :]
-    return row[:, None] + (column.to(tl.int64) * strides.column)[None, :], inside
+    return row[:, None] + offsets(column, strides.column, strides)[None, :], inside
 
 
 @triton.jit
@@ -110,6 +128,15 @@ def scaled(parts: tl.tuple, factor: tl.tensor) -> tl.tuple:
     result = ()
     for part in tl.static_range(len(parts)):
         result += (parts[part] * factor,)
+    return result
+
+
+@triton.jit
+def scaled_or_zero(parts: tl.tuple, factor: tl.tensor, keep: tl.tensor) -> tl.tuple:
+    """Zero in the rows not to keep, even where they hold NaN."""
+    result = ()
+    for part in tl.static_range(len(parts)):
+        result += (tl.where(keep[:, None], parts[part] * factor, 0.0),)
     return result
 
 

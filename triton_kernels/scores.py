@@ -6,7 +6,7 @@ import triton.language as tl
 from attnmask.triton_kernels.arguments import Layout, Pointers
 from attnmask.triton_kernels.integers import mix, shift_right
 from attnmask.triton_kernels.constants import DRAW_BITS, INF, LOG2_E, MIX_A, MIX_B
-from attnmask.triton_kernels.operands import Rows, row_offsets
+from attnmask.triton_kernels.operands import Rows, offsets, row_addresses
 from attnmask.triton_kernels.walk import Step, Tile, hide
 
 
@@ -30,7 +30,8 @@ def sides(tile: Tile, step: Step, C: tl.constexpr) -> tl.tuple:
 @triton.jit
 def query_offsets(layout: Layout, queries: Rows, ROWS: tl.constexpr = 1) -> tl.tensor:
     """Into the first row of a contiguous `[B, Hq, ROWS, Lq]`."""
-    return (queries.batch * layout.size.heads + queries.head) * ROWS * layout.size.q_len + queries.token
+    pitch = ROWS * layout.size.q_len
+    return (queries.batch * layout.size.heads + queries.head) * pitch + (queries.sibling * pitch + queries.token)
 
 
 @triton.jit
@@ -57,16 +58,16 @@ def load_bias(at: Pointers, layout: Layout, tile: Tile, step: Step, C: tl.conste
         if not C.BY_KEY:  # a step starts on a whole vector, and this lets the compiler see it
             key = step.first // strides.unit * strides.unit + tl.arange(0, C.STREAMED)
         inside = key < layout.size.kv_len // strides.unit * strides.unit
-        address = at.bias + key.to(tl.int64) * strides.column
+        column = offsets(key, strides.column, strides)
         if C.KEY_BIAS:
-            row = (queries.batch * strides.batch + tile.pack.to(tl.int64) * strides.head) * strides.unit
-            bias = by_key(tl.load(address + row, inside, 0.0), C)
+            row = at.bias + (queries.batch * strides.batch + queries.head * strides.head) * strides.unit
+            bias = by_key(tl.load(row + column, inside, 0.0), C)
         else:
-            row = row_offsets(strides, queries.batch, queries.head, queries.token)
-            bias = tl.load(by_key(address, C) + by_query(row, C), by_key(inside, C) & by_query(queries.exists, C), 0.0)
+            row = row_addresses(at.bias, strides, queries)
+            bias = tl.load(by_query(row, C) + by_key(column, C), by_key(inside, C) & by_query(queries.exists, C), 0.0)
         total = _widen(bias, C.BIAS_HIDES)
     if at.table is not None:
-        head = at.table + tl.broadcast_to(queries.head, queries.token.shape) * layout.table.head
+        head = at.table + (queries.head + queries.sibling) * layout.table.head
         entry = table_entries(at, layout, queries, keys, C).to(tl.int64) * layout.table.entry
         looked_up = _widen(tl.load(by_query(head, C) + entry), C.TABLE_HIDES)
         total = looked_up if at.bias is None else total + looked_up

@@ -16,10 +16,15 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap, where the rarely taken tested loop would otherwise cost a resident block
+
+    @property
+    def options(self) -> tuple[int, int, int | None]:
+        return self.warps, self.stages, self.registers
 
 
-def _tiles(*rows: tuple[int, int, int, int]) -> dict[Kernel, Tile]:
-    return dict(zip(("forward", "by_query", "by_key"), map(Tile._make, rows), strict=True))
+def _tiles(*rows: tuple[int, ...]) -> dict[Kernel, Tile]:
+    return dict(zip(("forward", "by_query", "by_key"), (Tile(*row) for row in rows), strict=True))
 
 
 # Each table goes by the largest head size that an entry serves. This one fits 99 KiB of shared memory.
@@ -48,8 +53,8 @@ HOPPER = {
 }
 # A step of 32 wastes less on short documents.
 HOPPER_PACKED = {
-    64: _tiles((64, 32, 4, 3), (64, 32, 4, 3), (32, 64, 4, 3)),
-    128: _tiles((64, 32, 4, 3), (64, 32, 4, 2), (64, 64, 4, 2)),
+    64: _tiles((64, 32, 4, 3, 96), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168)),
+    128: _tiles((64, 32, 4, 3, 168), (64, 32, 4, 2, 168), (64, 64, 4, 2)),
 }
 # The host cannot see the documents. Rows longer than this are taken to hold long ones.
 LONGEST_PACKED_ROW = 12288
@@ -74,6 +79,8 @@ def pick(kernel: Kernel, call: Call, pack: int, card: Card) -> Tile:
     elif table is HALF and card.shared_bytes >= 160 * 1024:
         table = HALF | AMPERE
     tile = table[size][kernel]
+    if not call.raw_scores or call.seed is not None:
+        tile = tile._replace(registers=None)
     if kernel != "by_key" and rows <= FEW_QUERIES < tile.queries:
         return tile._replace(queries=FEW_QUERIES, warps=4)
     if kernel != "by_key" and rows <= 64 < tile.queries:

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.integers import lowest_set
+from attnmask.triton_kernels.integers import clip, lowest_set
 from attnmask.triton_kernels.constants import ALT, CELL_ALL, CELL_ANY, DEAD, HI, LO, SOLID, TAG, WORD
 from attnmask.triton_kernels.operands import Rows
 
-# Steps are classified this many at a time, into the bits of an int32.
-CHUNK_STEPS = tl.constexpr(32)
+# A tile's range is cut into this many stretches of whole steps, each skipped, plain or tested: the bits of an int32.
+STRETCHES = tl.constexpr(32)
 
 
 class Tile(NamedTuple):
@@ -29,12 +29,21 @@ class Tile(NamedTuple):
     hi: Any
     tag: Any
     alt: Any
-    start: Any  # the union of the intervals
+    solid: Any
+    joined: Any  # whether its interval touches that of the token before
+
+
+class Route(NamedTuple):
+    """The steps that a tile takes. It is found before the loops start, so that it competes for no registers."""
+
+    start: Any  # the union of the tile's intervals, in rows
     end: Any
     open_start: Any  # their intersection
     open_end: Any
-    solid: Any  # whether all rows are
-    smooth: Any  # whether, beyond that, their intervals leave no gap: every step is then plain
+    first: Any  # the row of the first stretch
+    stretch: Any  # steps in each
+    plain: Any  # the stretches of that kind as bits, and the steps in them
+    tested: Any
 
 
 class Step(NamedTuple):
@@ -42,6 +51,7 @@ class Step(NamedTuple):
     rows: Rows
     tag: Any
     alt: Any
+    open: Any  # whether every pair is allowed
 
 
 @triton.constexpr_function
@@ -62,14 +72,14 @@ def _field(
 
 
 @triton.jit
-def _head(layout: Layout, pack: tl.tensor, row: tl.tensor, KEYS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if KEYS:
-        head = pack // layout.size.packs_per_kv_head
-    elif C.PACK == 1:
-        head = pack
-    else:
-        head = pack * C.PACK + row % C.PACK
-    return head.to(tl.int64)
+def _place(pack: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, KEYS: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The head, siblings and tokens of `COUNT` rows."""
+    PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, KEYS)
+    row, first_token = tl.arange(0, COUNT), first // PER_TOKEN
+    if COUNT % PER_TOKEN != 0:  # otherwise a step starts on a whole token, and its siblings never change
+        row += first % PER_TOKEN
+    head = pack // C.PACKS_PER_KV_HEAD if KEYS else pack * C.PACK
+    return head.to(tl.int64), row % PER_TOKEN, first_token + row // PER_TOKEN
 
 
 @triton.jit
@@ -84,7 +94,8 @@ def locate(layout: Layout, C: tl.constexpr) -> tl.tuple:
     if not C.BY_KEY:
         tile = tiles - 1 - tile
     pack, rest = rest % layout.size.packs, rest // layout.size.packs
-    return rest % layout.size.batch, pack, tile * C.OWN, rest // layout.size.batch
+    split = rest // layout.size.batch if C.SPLIT else rest * 0
+    return rest - split * layout.size.batch, pack, tile * C.OWN, split
 
 
 @triton.jit
@@ -92,13 +103,11 @@ def open_tile(
     at: Pointers, layout: Layout, batch: tl.tensor, pack: tl.tensor, first: tl.tensor, C: tl.constexpr
 ) -> Tile:
     size = layout.size
-    row = first + tl.arange(0, C.OWN)
-    token = row // rows_per_token(C.PACK, C.BY_KEY)
+    head, sibling, token = _place(pack, first, C.OWN, C.BY_KEY, C)
     exists = token < length(layout, C.BY_KEY)
-    other_len = length(layout, not C.BY_KEY)
-    plan_row = (batch % size.plan_batch).to(tl.int64) * size.plan_heads + pack % size.plan_heads
+    plan_row = (batch % size.plan_batch).to(tl.int64) * size.plan_heads + tl.minimum(pack, size.plan_heads - 1)
 
-    lo, hi = tl.zeros_like(token), tl.where(exists, other_len, 0)
+    lo, hi = tl.zeros_like(token), tl.where(exists, length(layout, not C.BY_KEY), 0)
     if C.FIELDS > 0:
         los, his = _field(at, layout, plan_row, LO, C.BY_KEY, C), _field(at, layout, plan_row, HI, C.BY_KEY, C)
         lo, hi = tl.load(los + token, exists, 0), tl.load(his + token, exists, 0)
@@ -114,36 +123,37 @@ def open_tile(
     if C.FIELDS > ALT:
         alt = tl.load(_field(at, layout, plan_row, ALT, C.BY_KEY, C) + token, exists, DEAD)
 
-    if C.FIELDS > 0:  # clamped, so that not even a corrupt plan leads outside the tensors
-        start, end = tl.maximum(tl.min(tl.where(live, lo, other_len)), 0), tl.minimum(tl.max(hi), other_len)
-        open_start, open_end = tl.max(lo), tl.min(tl.where(exists, hi, other_len))
-    else:
-        start, end, open_start, open_end = first * 0, other_len, first * 0, other_len
-    grade = tl.min(tl.where(solid, 1 + joined.to(tl.int32), 0))
-    rows = Rows(batch.to(tl.int64), _head(layout, pack, row, C.BY_KEY, C), token, exists, live)
-    return Tile(rows, pack, plan_row, lo, hi, tag, alt, start, end, open_start, open_end, grade > 0, grade > 1)
+    return Tile(
+        Rows(batch.to(tl.int64), head, sibling, token, exists, live), pack, plan_row, lo, hi, tag, alt, solid, joined
+    )
 
 
 @triton.jit
-def open_step(at: Pointers, layout: Layout, tile: Tile, first: tl.tensor, TESTED: tl.constexpr, C: tl.constexpr) -> Step:
+def tested_step(at: Pointers, layout: Layout, tile: Tile, first: tl.tensor, C: tl.constexpr) -> Step:
     KEYS: tl.constexpr = not C.BY_KEY
-    row = first + tl.arange(0, C.STREAMED)
-    token = row // rows_per_token(C.PACK, KEYS)
+    head, sibling, token = _place(tile.pack, first, C.STREAMED, KEYS, C)
     exists = token < length(layout, KEYS)
     live, tag = exists, token
-    if not TESTED:
-        live = token < tile.end
-        if at.bias is not None and KEYS:  # `sweep` may have rounded the start down
-            live &= token >= tile.start
-    elif C.FIELDS > TAG:
+    if C.FIELDS > TAG:
         tag = tl.load(_field(at, layout, tile.plan_row, TAG, KEYS, C) + token, exists, DEAD)
         live = exists & (tag != DEAD)
     elif C.FIELDS > 0:
         live = tl.load(_field(at, layout, tile.plan_row, HI, KEYS, C) + token, exists, 0) > 0
     alt = tag
-    if TESTED and C.FIELDS > ALT and not KEYS:
+    if C.FIELDS > ALT and not KEYS:
         alt = tl.load(_field(at, layout, tile.plan_row, ALT, KEYS, C) + token, exists, DEAD)
-    return Step(first, Rows(tile.rows.batch, _head(layout, tile.pack, row, KEYS, C), token, exists, live), tag, alt)
+    return Step(first, Rows(tile.rows.batch, head, sibling, token, exists, live), tag, alt, first < 0)
+
+
+@triton.jit
+def _plain_step(at: Pointers, layout: Layout, tile: Tile, route: Route, first: tl.tensor, C: tl.constexpr) -> Step:
+    KEYS: tl.constexpr = not C.BY_KEY
+    head, sibling, token = _place(tile.pack, first, C.STREAMED, KEYS, C)
+    live = tl.arange(0, C.STREAMED) < route.end - first
+    if at.bias is not None and KEYS:  # `find_route` may have rounded the first step down
+        live &= token >= route.start
+    is_open = (route.open_start <= first) & (first + C.STREAMED <= route.open_end)
+    return Step(first, Rows(tile.rows.batch, head, sibling, token, live, live), token, token, is_open)
 
 
 @triton.jit
@@ -151,14 +161,13 @@ def hide(
     scores: tl.tensor, at: Pointers, layout: Layout, tile: Tile, step: Step, TESTED: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """Sets the scores of the pairs that the plan hides to `-inf`."""
-    PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, not C.BY_KEY)
     if not TESTED:
-        if (step.first < tile.open_start * PER_TOKEN) | (step.first + C.STREAMED > tile.open_end * PER_TOKEN):
-            scores = tl.where(_within_intervals(tile, step), scores, -float("inf"))
+        if not step.open:
+            scores = tl.where(_within_intervals(tile, step, C), scores, -float("inf"))
     elif at.cells is not None:
         scores = tl.where(_bits(at, layout, tile, step, C), scores, -float("inf"))
     else:
-        allowed = _within_intervals(tile, step)
+        allowed = _within_intervals(tile, step, C)
         if C.FIELDS > ALT:
             allowed &= (tile.tag[:, None] == step.tag[None, :]) | (tile.alt[:, None] == step.alt[None, :])
         elif C.FIELDS > TAG:
@@ -168,16 +177,20 @@ def hide(
 
 
 @triton.jit
-def _within_intervals(tile: Tile, step: Step) -> tl.tensor:
-    token = step.rows.token[None, :]
-    return (token >= tile.lo[:, None]) & (token < tile.hi[:, None])
+def _within_intervals(tile: Tile, step: Step, C: tl.constexpr) -> tl.tensor:
+    """Unsigned, a row before an interval lies far beyond it, so one comparison tests both ends."""
+    PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, not C.BY_KEY)
+    into = (step.first - tile.lo * PER_TOKEN)[:, None] + tl.arange(0, C.STREAMED)[None, :]
+    return into.to(tl.uint32) < ((tile.hi - tile.lo) * PER_TOKEN).to(tl.uint32)[:, None]
 
 
 @triton.jit
 def _bits(at: Pointers, layout: Layout, tile: Tile, step: Step, C: tl.constexpr) -> tl.tensor:
     PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, not C.BY_KEY)
     words = tl.cdiv(length(layout, not C.BY_KEY), WORD)
-    own = (at.key_bits if C.BY_KEY else at.query_bits) + (tile.plan_row * length(layout, C.BY_KEY) + tile.rows.token) * words
+    own = (at.key_bits if C.BY_KEY else at.query_bits) + (
+        tile.plan_row * length(layout, C.BY_KEY) + tile.rows.token
+    ) * words
     token = step.rows.token[None, :]
     word = tl.zeros([C.OWN, C.STREAMED], tl.int32)
     for later in tl.static_range((C.STREAMED // PER_TOKEN + WORD - 1) // WORD + 2 - (C.STREAMED % PER_TOKEN == 0)):
@@ -195,41 +208,76 @@ def _only_tag(tags: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _classify(at: Pointers, layout: Layout, tile: Tile, first: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Of the next `CHUNK_STEPS` steps: the plain ones as bits, their count, the tested ones, and their count."""
+def _classify(
+    at: Pointers, layout: Layout, tile: Tile, rows: tl.tuple, steps: tl.tensor, solid: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """For each stretch of `steps` steps: whether the tile visits it, and whether it must then be tested."""
     KEYS: tl.constexpr = not C.BY_KEY
-    steps = tl.arange(0, CHUNK_STEPS)
-    row = first + steps[:, None] * C.STREAMED + tl.arange(0, C.STREAMED)[None, :]
-    token = row // rows_per_token(C.PACK, KEYS)
-    inside = (token >= tile.start) & (row < end)
-    lo = tl.load(_field(at, layout, tile.plan_row, LO, KEYS, C) + token, inside, 0)
-    hi = tl.load(_field(at, layout, tile.plan_row, HI, KEYS, C) + token, inside, 0)
+    first, start, end = rows
     own_first, own_last = tl.min(tile.rows.token), tl.max(tl.where(tile.rows.exists, tile.rows.token, 0))
-    needed = (lo <= own_last) & (hi > own_first)
+    tag, alt = _only_tag(tile.tag, tile.rows.live), _only_tag(tile.alt, tile.rows.live)
+    visited, tested = tl.zeros([STRETCHES], tl.int32), tl.zeros([STRETCHES], tl.int32)
+    for step in range(steps):
+        row = (first + (tl.arange(0, STRETCHES) * steps + step) * C.STREAMED)[:, None] + tl.arange(0, C.STREAMED)
+        token = row // rows_per_token(C.PACK, KEYS)
+        inside = (start <= row) & (row < end)
+        lo = tl.load(_field(at, layout, tile.plan_row, LO, KEYS, C) + token, inside, 0)
+        hi = tl.load(_field(at, layout, tile.plan_row, HI, KEYS, C) + token, inside, 0)
+        needed = (lo <= own_last) & (hi > own_first)
+        if at.cells is not None:
+            key_words = tl.cdiv(layout.size.kv_len, WORD)
+            cells = at.cells + tile.plan_row * tl.cdiv(layout.size.q_len, WORD) * key_words
+            cells += (token // WORD).to(tl.int64) * (1 if KEYS else key_words)
+            some, matched = tl.zeros_like(inside), inside
+            for own in range(own_first // WORD, own_last // WORD + 1):
+                flags = tl.load(cells + tl.cast(own, tl.int64) * (key_words if KEYS else 1), needed, 0)
+                some, matched = some | (flags & CELL_ANY != 0), matched & (flags & CELL_ALL != 0)
+            needed &= some
+        else:
+            matched = tl.load(_field(at, layout, tile.plan_row, TAG, KEYS, C) + token, inside, DEAD) == tag
+            if C.FIELDS > ALT:
+                matched |= tl.load(_field(at, layout, tile.plan_row, ALT, KEYS, C) + token, inside, DEAD) == alt
+            needed &= matched | (tl.minimum(tag, alt) < DEAD)
+        visited |= tl.max(needed.to(tl.int32), 1)
+        tested |= tl.max((inside & ~((hi > lo) & (matched | solid))).to(tl.int32), 1)
+    return visited, visited & tested
 
-    if at.cells is not None:
-        key_words = tl.cdiv(layout.size.kv_len, WORD)
-        cells = at.cells + tile.plan_row * tl.cdiv(layout.size.q_len, WORD) * key_words
-        cells += (token // WORD).to(tl.int64) * (1 if KEYS else key_words)
-        some, matched = tl.zeros_like(inside), inside
-        for own in range(own_first // WORD, own_last // WORD + 1):
-            flags = tl.load(cells + tl.cast(own, tl.int64) * (key_words if KEYS else 1), needed, 0)
-            some, matched = some | (flags & CELL_ANY != 0), matched & (flags & CELL_ALL != 0)
-        needed &= some
-    else:
-        tag = _only_tag(tile.tag, tile.rows.live)
-        matched = tl.load(_field(at, layout, tile.plan_row, TAG, KEYS, C) + token, inside, DEAD) == tag
-        mixed = tag < DEAD
-        if C.FIELDS > ALT:
-            alt = _only_tag(tile.alt, tile.rows.live)
-            matched |= tl.load(_field(at, layout, tile.plan_row, ALT, KEYS, C) + token, inside, DEAD) == alt
-            mixed |= alt < DEAD
-        needed &= matched | mixed
 
-    visited = tl.max(needed.to(tl.int32), 1)
-    tested = visited & tl.max((inside & ~((hi > lo) & (matched | tile.solid))).to(tl.int32), 1)
-    plain = visited - tested
-    return tl.sum(plain << steps), tl.sum(plain), tl.sum(tested << steps), tl.sum(tested)
+@triton.jit
+def _as_course(chosen: tl.tensor, stretch: tl.tensor, steps: tl.tensor) -> tl.tuple:
+    """The chosen stretches as bits, and the number of steps in them."""
+    index = tl.arange(0, STRETCHES)
+    return tl.sum(chosen << index), tl.sum(chosen * clip(steps - index * stretch, 0, stretch))
+
+
+@triton.jit
+def find_route(at: Pointers, layout: Layout, tile: Tile, split: tl.tensor, C: tl.constexpr) -> Route:
+    PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, not C.BY_KEY)
+    other_len = length(layout, not C.BY_KEY)
+    start, end = other_len * 0, other_len * PER_TOKEN
+    open_start, open_end = start, end
+    if C.FIELDS > 0:  # clamped, so that not even a corrupt plan leads outside the tensors
+        start = tl.maximum(tl.min(tl.where(tile.rows.live, tile.lo, other_len)), 0) * PER_TOKEN
+        end = tl.minimum(tl.max(tile.hi), other_len) * PER_TOKEN
+        open_start = tl.max(tile.lo) * PER_TOKEN
+        open_end = tl.min(tl.where(tile.rows.exists, tile.hi, other_len)) * PER_TOKEN
+    first = start
+    if at.bias is not None and not C.BY_KEY:  # so that the bias loads in whole vectors
+        first = start // layout.bias.unit * layout.bias.unit
+    steps = tl.cdiv(tl.maximum(end - first, 0), C.STREAMED)
+    if C.SPLIT:  # of the tile's own range, so that a cache's filled part is shared out, not its capacity
+        share = tl.cdiv(steps, layout.size.splits)
+        first, steps = first + split * share * C.STREAMED, clip(steps - split * share, 0, share)
+        end = tl.minimum(end, first + steps * C.STREAMED)
+    stretch, plain, tested = steps, (steps * 0 + 1, steps), (steps * 0, steps * 0)
+    if C.FIELDS > TAG:
+        # Solid intervals that leave no gap between them hold no dead token, so that every step is plain.
+        grade = tl.min(tl.where(tile.solid, 1 + tile.joined.to(tl.int32), 0))
+        if grade < 2:
+            stretch = tl.cdiv(steps, STRETCHES)
+            visited, needs_test = _classify(at, layout, tile, (first, start, end), stretch, grade > 0, C)
+            plain, tested = _as_course(visited - needs_test, stretch, steps), _as_course(needs_test, stretch, steps)
+    return Route(start, end, open_start, open_end, first, stretch, plain, tested)
 
 
 @triton.jit
@@ -240,34 +288,19 @@ def sweep(
     at: Pointers,
     layout: Layout,
     tile: Tile,
-    split: tl.tensor,
+    route: Route,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """Folds `state = VISIT(state, held, at, layout, tile, step, TESTED, C)` over the steps that hold an allowed pair."""
-    PER_TOKEN: tl.constexpr = rows_per_token(C.PACK, not C.BY_KEY)
-    start, end = tile.start * PER_TOKEN, tile.end * PER_TOKEN
-    if at.bias is not None and not C.BY_KEY:  # so that the bias loads in whole vectors
-        start = start // layout.bias.unit * layout.bias.unit
-    if C.SPLIT:  # of the tile's own range, so that a cache's filled part is shared out, not its capacity
-        share = tl.cdiv(tl.maximum(end - start, 0), layout.size.splits * C.STREAMED) * C.STREAMED
-        start += split * share
-        end = tl.minimum(end, start + share)
-
-    if C.FIELDS <= TAG:
-        for first in range(start, end, C.STREAMED):
-            state = VISIT(state, held, at, layout, tile, open_step(at, layout, tile, first, False, C), False, C)
-    else:
-        chunk_rows = tl.where(tile.smooth, tl.maximum(end - start, 1), CHUNK_STEPS * C.STREAMED)
-        for chunk in range(start, end, chunk_rows):
-            # A signed -1 stays all ones however far it is shifted, so a smooth tile is one chunk of any length.
-            chosen = (start * 0 - 1, tl.cdiv(end - start, C.STREAMED), start * 0, start * 0)
-            if not tile.smooth:
-                chosen = _classify(at, layout, tile, chunk, end, C)
-            for TESTED in tl.static_range(2):
-                remaining, index = chosen[2 * TESTED], start * 0
-                for _ in range(chosen[2 * TESTED + 1]):
-                    skipped = lowest_set(remaining)
-                    step = open_step(at, layout, tile, chunk + (index + skipped) * C.STREAMED, TESTED == 1, C)
-                    state = VISIT(state, held, at, layout, tile, step, TESTED == 1, C)
-                    remaining, index = remaining >> skipped >> 1, index + skipped + 1
+    """Folds `state = VISIT(state, held, at, layout, tile, step, TESTED, C)` over the route's steps."""
+    for TESTED in tl.static_range(2 if C.FIELDS > TAG else 1):
+        stretches, steps = route.tested if TESTED else route.plain
+        within = steps * 0
+        for _ in range(steps):
+            first = route.first + (lowest_set(stretches) * route.stretch + within) * C.STREAMED
+            step = tested_step(at, layout, tile, first, C) if TESTED else _plain_step(at, layout, tile, route, first, C)
+            state = VISIT(state, held, at, layout, tile, step, TESTED, C)
+            within += 1
+            if C.FIELDS > TAG:
+                done = within == route.stretch
+                stretches, within = tl.where(done, stretches & (stretches - 1), stretches), tl.where(done, 0, within)
     return state
