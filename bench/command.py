@@ -76,6 +76,7 @@ def bench(
     field = race.Field(_patterns(only), _patterns(skip), interfaces, quick)
     own = {"mask": mask, "kv_heads": kv_heads, "kv_len": kv_len, "doc_len": doc_len, "window": window, "dtype": dtype}
     own = {name: value for name, value in own.items() if value is not None}
+    work: list[Job] = []
     try:
         _check_outputs(json, plot)
         if ours not in race.NAMES:
@@ -84,7 +85,7 @@ def bench(
         if load:
             if any((shape, own, feature, *field, forward_only, full, cpu, seed, jobs is not None, limit)):
                 raise ValueError("--load reports saved runs, so it takes only workloads and the report's options.")
-            report, work = Report.load(load).restricted(workloads or ["*"]), []
+            report = Report.load(load).restricted(workloads or ["*"])
         else:
             if limit and jobs == 0:
                 raise ValueError("--limit stops a workload's process, so it needs --jobs 1 or more.")
@@ -131,7 +132,8 @@ def _own_shapes(shapes: Sequence[str], options: dict[str, Any], device: torch.de
     if options and not shapes:
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} describes a --shape, and there is none.")
     options = {"mask": "packed", "dtype": "bf16" if device.type == "cuda" else "fp32"} | options
-    return {f"{options['mask']}:{shape}": Entry("custom", custom.workload(shape, **options)) for shape in shapes}
+    detail = "".join(f",{name}={options[name]}" for name in ("doc_len", "window") if name in options)
+    return {f"{options['mask']}:{x}{detail}": Entry("custom", custom.workload(x, **options)) for x in shapes}
 
 
 def _run(report: Report, work: Sequence[Job], processes: int, limit_s: float, json: Path | None) -> None:

@@ -10,10 +10,11 @@ from attnmask import dispatch
 from attnmask.bench import ours, peers, varlen
 from attnmask.bench.trial import Contender
 
-# In the order of checking: whatever compiles longest comes last, where a time limit costs least.
+# In the order of checking: what is likeliest to reach the time limit comes last, when the others' caches are warm.
 CONTENDERS: dict[str, Contender] = {
     "attnmask": ours.planned,
-    **{f"attnmask-{backend}": partial(ours.on_backend, backend) for backend in dispatch.BACKENDS},
+    "attnmask-triton": partial(ours.on_backend, "triton"),
+    "attnmask-torch": partial(ours.on_backend, "torch"),
     "attnmask-dense": ours.from_dense,
     "attnmask-keywords": ours.keywords,
     "attnmask-op": ours.op,
@@ -30,6 +31,7 @@ CONTENDERS: dict[str, Contender] = {
     "plain": peers.plain,
     "flex": partial(peers.flex, None),
     "fa4": varlen.fa4,
+    "attnmask-cuda": partial(ours.on_backend, "cuda"),
     "flex-tuned": partial(peers.flex, "max-autotune-no-cudagraphs"),
 }
 INTERFACES = tuple(f"attnmask-{name}" for name in ("dense", "keywords", "op", "varlen", "sdpa", "compiled"))

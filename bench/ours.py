@@ -73,9 +73,12 @@ def packed_tokens(p: Problem) -> Attend:
     at = varlen.layout(p)
     if at.used is not None:
         raise Unsupported("no gaps between sequences")
-    options = _options(p) | {name: p.rules[name] for name in ("causal", "window") if name in p.rules}
-    run = partial(attnmask.varlen_attention, cu_seqlens_q=at.cu_q, cu_seqlens_k=at.cu_k, **options)
-    return varlen.on_sequences(at, lambda q, k, v, sinks: run(q, k, v, sinks=sinks))
+    options = _options(p) | {name: x for name, x in p.rules.items() if name in ("causal", "window")}
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return attnmask.varlen_attention(q, k, v, at.cu_q, at.cu_k, sinks=sinks, **options)
+
+    return varlen.on_sequences(at, kernel)
 
 
 def sdpa_drop_in(p: Problem) -> Attend:

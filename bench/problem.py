@@ -50,7 +50,9 @@ class Problem:
         self.workload, self.device, self.dtype = w, device, DTYPES[w.dtype]
         self.tolerance = _TOLERANCE["dropout" if w.dropout_p else w.dtype]
         rules = w.mask(w.batch, w.q_len, w.kv_len) | ({"window": (w.window - 1, 0)} if w.window else {})
-        self.rules = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in rules.items() if x is not False}
+        self.rules: dict[str, Any] = {
+            name: x.to(device) if isinstance(x, Tensor) else x for name, x in rules.items() if x is not False
+        }
         sizes = (w.q_len, w.heads), (w.kv_len, w.kv_heads), (w.kv_len, w.kv_heads)
         q, k, v = (self._random(w.batch, length, heads, w.dim).transpose(1, 2) for length, heads in sizes)
         bias = self._random_bias()

@@ -1,6 +1,6 @@
 """The named workloads. Sizes are `(batch, heads, KV heads, queries, keys, head size)`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -82,7 +82,14 @@ CPU = {
     "cpu-causal": Workload(2, 4, 4, 3000, 3000, 64, causal, dtype="fp32"),
 }
 
-SUITES = {"main": MAIN, "extra": EXTRA, "untuned": UNTUNED, "features": FEATURED, "cpu": CPU, "models": MODELS}
+SUITES: dict[str, Mapping[str, Benchmark]] = {
+    "main": MAIN,
+    "extra": EXTRA,
+    "untuned": UNTUNED,
+    "features": FEATURED,
+    "cpu": CPU,
+    "models": MODELS,
+}
 QUICK = ("pi0-b2", "pack-gpt2", "pack-sft", "window-fp32", "cross-700")
 
 

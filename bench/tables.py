@@ -97,8 +97,8 @@ def _duels(report: Report, comparison: Comparison, title: str, duels: Sequence[D
     figures = ["Our\ntime", "Peer's\ntime", "Speed-\nup", *eager, "Of\nfloor", *memory]
     table = _table(f"{title}: {comparison.ours}'s {clock} in µs", ["Workload", "Peer"], figures)
     for workload, ours, peer, ratio in duels:
-        times = [_us(result and result.time_us(comparison.eager)) for result in (ours, peer)]
-        eagers = [_us(result and result.eager_us) for result in (ours, peer) if eager]
+        times = [_us(result.time_us(comparison.eager) if result else None) for result in (ours, peer)]
+        eagers = [_us(result.eager_us if result else None) for result in (ours, peer) if eager]
         peaks = [_mib(ours), _mib(peer)][: len(memory)]
         table.add_row(workload, peer.contender if peer else "-", *times, _ratio(ratio), *eagers, _share(ours), *peaks)
     return table

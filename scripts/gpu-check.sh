@@ -7,7 +7,7 @@ usage() {
 Usage: scripts/gpu-check.sh [OPTION]... [PART]...
 
 Parts, by default "build tests bench":
-  build     Compile the CUDA extension in place. Needs nvcc, and CUTLASS_INCLUDE_DIR to be set.
+  build     Compile the CUDA extension in place. Needs nvcc, CMake, ninja, pybind11 and CUTLASS_INCLUDE_DIR.
   tests     tests/core and tests/cuda, on all cores.
   sanitize  `attnmask doctor` under compute-sanitizer's memcheck and racecheck.
   bench     The main workloads and three more, against every installed peer but flex-tuned.
@@ -105,7 +105,7 @@ nvidia-smi >"$out/nvidia-smi.txt" 2>&1 || echo "No GPU answers: the parts run on
 for index in "${!parts[@]}"; do
   part=${parts[index]}
   case $part in
-    build) step build "$(share 100)" "$python" setup.py build_ext --inplace ;;
+    build) step build "$(share 100)" env ATTNMASK_CUDA=1 "$python" setup.py build_ext --inplace ;;
     tests)
       step tests "$(share 130)" "$python" -m pytest -v -n "$cores" --junitxml "$out/tests.xml" "${tests[@]}"
       tail -n 1 "$out/tests.log" ;;

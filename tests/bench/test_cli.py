@@ -33,7 +33,7 @@ def test_a_run_is_reported_saved_drawn_and_loaded(tmp_path):
     run = json.loads(saved.read_text())
     assert run["workloads"]["cache-230"]["scaled_down"]
     own = {"suite": "custom", "shape": "fp32 q[2,4,40,8] k[2,2,40,8]", "scaled_down": False, "seed": 0}
-    assert run["workloads"]["packed:2,4,40,8"] == own
+    assert run["workloads"]["packed:2,4,40,8,doc_len=9"] == own
     timed = {(r["contender"], r["phase"]) for r in run["results"] if r["eager_us"]}
     assert {("attnmask", "mask"), ("attnmask", "train"), ("attnmask-dense", "forward"), ("sdpa", "train")} < timed
     assert bench("--load", saved).strip() == output.strip()

@@ -65,12 +65,13 @@ def test_enabled_models_match_stock_and_leave_it_alone(name):
 
 
 @pytest.mark.slow
-def test_a_model_with_other_attention_is_caught():
+def test_a_model_with_other_attention_is_caught_in_bf16(monkeypatch):
     pytest.importorskip("transformers")
+    monkeypatch.setattr(models.Model, "dtype", torch.bfloat16)
 
-    def two_way(arena):
+    def without_its_mask(arena):
         model = models.CONTENDERS["attnmask"](arena)
         model.register_forward_pre_hook(lambda _, a, kw: (a, kw | {"attention_mask": None}), with_kwargs=True)
         return model
 
-    assert statuses(models.MODELS["gemma-pi0"].scaled_down(), two_way) == ["wrong"]
+    assert statuses(models.MODELS["gemma-pi0"].scaled_down(), without_its_mask) == ["wrong"]
