@@ -39,21 +39,51 @@ class _Division:
 
     def local(self, x: Tensor, batch_axis: int | None, head_axis: int | None) -> Tensor:
         """This rank's part along the given axes of `x`. Ranks that use the same part sum their gradients."""
+        if not torch.is_grad_enabled():
+            x = x.detach()  # torch 2.11 cannot redistribute a parameter under inference_mode
         if not isinstance(x, DTensor):
+            if batch_axis is None and head_axis is None and not x.requires_grad:
+                return x
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
         placements, grad_placements = [], []
         for axis in self.axes:
             own_axis = None if axis is None else (batch_axis, head_axis)[axis]
             placements.append(Replicate() if own_axis is None else Shard(own_axis))
             grad_placements.append(Partial() if axis is not None and own_axis is None else placements[-1])
-        return x.redistribute(placements=placements).to_local(grad_placements=grad_placements)
+        return _ToLocal.apply(x.redistribute(placements=placements), grad_placements)
 
-    def whole(self, x: Tensor, shape: Sequence[int], order: Sequence[int]) -> DTensor:
-        """The DTensor of which `x` is this rank's part. Its strides must tell the truth, for views to work."""
-        x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
-        stride = torch.empty_permuted(shape, order, device="meta").stride()
+    def whole(self, x: Tensor, shape: Sequence[int], order: list[int]) -> DTensor:
         placements = [Replicate() if axis is None else Shard(axis) for axis in self.axes]
-        return DTensor.from_local(x, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)
+        return _from_local(x, self.mesh, placements, shape, order)
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local`, whose gradient has the same strides on all ranks.
+
+    torch infers them from each rank's part. With uneven parts they differ, and so do the collectives that follow.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, grad_placements: list[Placement]) -> Tensor:
+        ctx.layout = x.device_mesh, grad_placements, x.shape, _memory_order(x, x.dim())
+        return x.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
+        return _from_local(grad, *ctx.layout), None
+
+
+def _from_local(
+    x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], order: list[int]
+) -> DTensor:
+    """The part is laid out in the same `order` as the whole, or a view that fits the one would fail on the other."""
+    x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    stride = torch.empty_permuted(shape, order, device="meta").stride()
+    return DTensor.from_local(x, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)
+
+
+def _memory_order(x: Tensor, axes: int) -> list[int]:
+    return sorted(range(axes), key=lambda axis: -x.stride(axis))
 
 
 def _work_axis(placement: Placement) -> int | None:
@@ -73,6 +103,8 @@ def _attend_sharded(*args: Any) -> tuple[Tensor, Tensor]:
     q = call.q
     assert isinstance(q, DTensor)
     _check_meshes(call, q.device_mesh)
+    if torch._guards.TracingContext.try_get() is not None:
+        _cache_graphs_by_rank()
     division = _Division(q)
     operands = {
         name: _local_operand(division, name, getattr(call, name)) for name in (*HEAD_AXES, "q_index", "k_index")
@@ -86,12 +118,18 @@ def _attend_sharded(*args: Any) -> tuple[Tensor, Tensor]:
     )
     out, stats = ops.attend(local_call)
     batch, heads, q_len, _ = q.shape
-    order = [*sorted(range(3), key=lambda axis: -q.stride(axis)), 3]
-    out = division.whole(out, (batch, heads, q_len, call.v.shape[3]), order)
+    out = division.whole(out, (batch, heads, q_len, call.v.shape[3]), [*_memory_order(q, 3), 3])
     stats = division.whole(stats, (batch, heads, STAT_ROWS, q_len), [0, 1, 2, 3])
     if Shard(_TOKENS) in q.placements:
         out, stats = (_by_tokens(x, q, axis) for x, axis in ((out, 2), (stats, 3)))
     return out, stats
+
+
+def _cache_graphs_by_rank() -> None:
+    """A traced graph holds this rank's offsets, yet torch's disk cache would hand it to any rank that calls the op."""
+    config, tag = torch.compiler.config, f"-rank{torch.distributed.get_rank()}"
+    if not config.cache_key_tag.endswith(tag):
+        config.cache_key_tag += tag
 
 
 def _check_meshes(call: Call, mesh: DeviceMesh) -> None:

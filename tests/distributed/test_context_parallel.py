@@ -1,6 +1,7 @@
 """`attnmask.distributed.attention` against the single-process result."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -192,3 +193,20 @@ def check_dropout(strategy):
 @both_strategies
 def test_dropout_is_independent_across_ranks_and_the_same_in_both_passes(on_ranks, strategy):
     on_ranks(2, check_dropout, strategy)
+
+
+def check_bytes(strategy, expected):
+    """A rank's own part, which does not travel, is half of each buffer."""
+    q, k, v = (torch.ones(1, heads, 64, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 1, 1))
+    buffer_at = {"all_to_all_single": 0, "all_gather_into_tensor": 0, "reduce_scatter_tensor": 1}
+    spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in buffer_at}
+    with mock.patch.multiple(dist, **spies):
+        distributed.attention(q, k, v, causal=True, strategy=strategy).sum().backward()
+    assert sum(call.args[buffer_at[name]].nbytes for name in spies for call in spies[name].mock_calls) / 2 == expected
+
+
+def test_bytes_moved_are_as_documented(on_ranks):
+    ranks, tokens, heads, kv_heads, sent_kv_heads, sizes = 2, 128, 4, 1, 2, 8 + 8
+    unit = (ranks - 1) / ranks * tokens * sizes
+    on_ranks(ranks, check_bytes, "heads", unit * (heads + sent_kv_heads) / ranks * (2 + 2))
+    on_ranks(ranks, check_bytes, "gather", unit * (heads / ranks * (2 + 2) + kv_heads * (2 + 4)))

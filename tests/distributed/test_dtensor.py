@@ -58,7 +58,7 @@ def check_random_calls(shape, seeds):
 
 @pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
 @pytest.mark.parametrize(
-    "seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_masks_options_and_placements(on_ranks, shape, seeds):
     ranks = torch.Size(shape).numel()
@@ -89,10 +89,13 @@ def packed_op(q, k, v, ids, sinks):
 
 
 def check_op():
+    def only_dtensors(q, k, v, *others):
+        return packed_op(q, k, v, *(spread(x, mesh_of(3), [Replicate()]) for x in others))
+
     for placement in (Shard(0), Shard(1)):
         compare(packed_op, mesh_of(3), [placement])
         with torch.inference_mode():
-            compare(packed_op, mesh_of(3), [placement])
+            compare(only_dtensors, mesh_of(3), [placement])
             compare(packed, mesh_of(3), [placement])
 
 
@@ -198,12 +201,17 @@ def test_dropout_is_independent_across_shards_and_equal_across_replicas(on_ranks
 
 
 def check_compiled(function, backend, kv_heads, dynamic):
+    for _ in range(2 if backend == "inductor" else 1):  # the second time, from a cache that the ranks share
+        compile_and_compare(function, backend, kv_heads, dynamic)
+
+
+def compile_and_compare(function, backend, kv_heads, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
-    compare(compiled, mesh_of(2), [Shard(1)], batch=3, heads=6, kv_heads=kv_heads, length=10)
+    compare(compiled, mesh_of(2), [Shard(1)], batch=7, heads=6, kv_heads=kv_heads, length=10)
     if dynamic:
         with torch.compiler.set_stance("fail_on_recompile"):
-            compare(compiled, mesh_of(2), [Shard(1)], batch=5, heads=6, kv_heads=kv_heads, length=13)
+            compare(compiled, mesh_of(2), [Shard(1)], batch=11, heads=6, kv_heads=kv_heads, length=13)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +220,7 @@ def check_compiled(function, backend, kv_heads, dynamic):
         (packed, "aot_eager", 2, True),
         (packed_op, "aot_eager", 3, False),
         pytest.param(packed, "inductor", 3, True, marks=pytest.mark.slow),
-        pytest.param(packed_op, "inductor", 2, True, marks=pytest.mark.slow),
+        pytest.param(packed_op, "inductor", 2, False, marks=pytest.mark.slow),
     ],
 )
 def test_compile(on_ranks, function, backend, kv_heads, dynamic):

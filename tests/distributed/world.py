@@ -1,5 +1,6 @@
 """Ranks that start once and then run any number of test functions."""
 
+import faulthandler
 import multiprocessing
 import os
 import traceback
@@ -56,6 +57,7 @@ class World:
 
 def _serve(rank, size, backend, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
