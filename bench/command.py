@@ -1,6 +1,7 @@
 """The `attnmask bench` command."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -137,13 +138,16 @@ def _own_shapes(shapes: Sequence[str], options: dict[str, Any], device: torch.de
 
 
 def _run(report: Report, work: Sequence[Job], processes: int, limit_s: float, json: Path | None) -> None:
+    left = Counter({job.name: len(job.steps) for job in work})
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    # Drawn between results only: a thread that redraws would take the interpreter away from what is being timed.
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("Checking and compiling", total=sum(len(job.steps) for job in work))
+    # In the process that is being timed, a thread that redraws would take the interpreter away from it.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=processes > 0) as progress:
+        task = progress.add_task("Checking and compiling", total=left.total())
         for result in race.results(work, processes, limit_s):
             if (result.phase, result.status) != ("mask", "unsupported"):
                 report.results.append(result)
+            left[result.workload] -= 1
+            report.unfinished = list(+left)
             if json:
                 report.save(json)
             progress.update(task, advance=1, description=f"{result.workload:22}", refresh=True)

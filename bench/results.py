@@ -60,6 +60,7 @@ class Report:
     machine: dict[str, Any]
     workloads: dict[str, dict[str, Any]]  # suite, shape, scaled_down and seed, by name
     results: list[Result] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)  # workloads that still lack results
 
     def save(self, path: Path) -> None:
         """Through a rename, so that a run which is killed leaves a whole file."""
@@ -80,13 +81,16 @@ class Report:
         results = {(r.workload, r.contender, r.phase): r for report in reports for r in report.results}
         ran = {name for result in results.values() for name in (result.workload, result.contender)}
         absent = {name: why for report in reports for name, why in report.machine["absent"].items() if name not in ran}
-        return cls(reports[-1].machine | {"absent": absent}, workloads, list(results.values()))
+        unfinished = [*dict.fromkeys(name for report in reports for name in report.unfinished)]
+        return cls(reports[-1].machine | {"absent": absent}, workloads, list(results.values()), unfinished)
 
     @classmethod
     def _read(cls, path: Path) -> "Report":
         try:
             saved = json.loads(path.read_text())
-            return cls(saved["machine"], saved["workloads"], [Result(**result) for result in saved["results"]])
+            # Half a workload would be scored against only some of its peers.
+            results = [Result(**result) for result in saved["results"] if result["workload"] not in saved["unfinished"]]
+            return cls(saved["machine"], saved["workloads"], results, saved["unfinished"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a file from `attnmask bench --json`: {error!r}") from error
 
@@ -94,7 +98,8 @@ class Report:
         """To the workloads that match a suite's name or a shell pattern."""
         suites = {name: facts["suite"] for name, facts in self.workloads.items()}
         kept = {name: self.workloads[name] for pattern in patterns for name in named(pattern, suites)}
-        return Report(self.machine, kept, [result for result in self.results if result.workload in kept])
+        results = [result for result in self.results if result.workload in kept]
+        return Report(self.machine, kept, results, [name for name in self.unfinished if name in kept])
 
     def correct(self, workload: str, phase: str) -> dict[str, Result]:
         return {r.contender: r for r in self.results if (r.workload, r.phase, r.status) == (workload, phase, "ok")}

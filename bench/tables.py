@@ -167,5 +167,7 @@ def _notes(report: Report, details: bool) -> Iterator[Text]:
         )
     for name, reason in report.machine["absent"].items():
         yield Text(f"{name} did not run: {reason}", "dim")
-    if places or report.machine["absent"]:
+    if report.unfinished:
+        yield Text(f"A run was stopped, and has no results for {', '.join(report.unfinished)}.", "yellow")
+    if places or report.machine["absent"] or report.unfinished:
         yield Text()

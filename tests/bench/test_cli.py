@@ -40,6 +40,19 @@ def test_a_run_is_reported_saved_drawn_and_loaded(tmp_path):
     assert "packed:" not in bench("--load", saved, "cache-*")
 
 
+def test_a_stopped_run_scores_only_whole_workloads(tmp_path, monkeypatch):
+    def interrupted_on_the_second(p):
+        if p.workload.q_len == 41:
+            raise KeyboardInterrupt
+        return sdpa(p)
+
+    saved, sdpa = tmp_path / "run.json", contenders.CONTENDERS["sdpa"]
+    monkeypatch.setitem(contenders.CONTENDERS, "flash", interrupted_on_the_second)
+    bench(*TINY, "--shape", "2,4,41,8", "--only", "attnmask,sdpa,flash", "--json", saved, code=130)
+    output = bench("--load", saved)
+    assert "no results for packed:2,4,41,8" in output and "1/1" in output
+
+
 @pytest.mark.parametrize("mask", custom.MASKS)
 def test_each_mask_at_its_smallest(mask):
     length = {"pi0": 99, "shared-prefix": 15}.get(mask, 1)
@@ -115,7 +128,7 @@ def test_gpu_check_refuses_bad_arguments_and_reports_lack_of_time(tmp_path):
 @pytest.mark.slow
 def test_gpu_check_goes_on_after_a_failed_part(tmp_path):
     run = gpu_check(
-        "--out", tmp_path, "--tests", "tests/missing", "--workloads", "cache-230 cross-700", "tests", "bench"
+        "--out", tmp_path, "--tests", "tests/missing -n 0", "--workloads", "cache-230 cross-700", "tests", "bench"
     )
     assert run.returncode == 1, run.stdout
     assert [line.split()[3] for line in (tmp_path / "summary.txt").read_text().splitlines()] == ["FAILED", "ok"]

@@ -87,6 +87,9 @@ def test_saved_runs_join(report, tmp_path):
     joined = Report.load(paths)
     assert Comparison().duels(joined, "forward")[0].ratio == 2 and joined.machine["absent"] == {}
 
+    replace(later, unfinished=["a"]).save(paths[1])
+    assert Report.load(paths).results == report.results
+
     replace(later, machine=later.machine | {"device": "Another GPU"}).save(paths[1])
     with pytest.raises(ValueError, match="different devices"):
         Report.load(paths)
