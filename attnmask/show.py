@@ -1,7 +1,6 @@
 """`attnmask show`: a picture of a mask given on the command line."""
 
 import math
-import random
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -109,7 +108,7 @@ def _tile_summary(mask: Mask, tile: int) -> str:
     batch, heads, q_len, kv_len = mask.shape
     bands = math.ceil(q_len / tile)
     counted = min(bands, max(_MIN_BANDS, _KEYS_COUNTED // (batch * heads * kv_len)))
-    sample = random.Random(0).sample(range(bands), counted)
+    sample = [(2 * stretch + 1) * bands // (2 * counted) for stretch in range(counted)]
     skipped = sum(
         int((allowed_shares(mask, row, head, (tile, tile), sample) == 0).sum())
         for row in range(batch)
@@ -117,7 +116,7 @@ def _tile_summary(mask: Mask, tile: int) -> str:
     )
     band_tiles = batch * heads * math.ceil(kv_len / tile)
     share, tiles = skipped / (counted * band_tiles), f"{bands * band_tiles:,} tiles of {tile} x {tile}"
-    return f"Skips {skipped:,} of {tiles} ({share:.1%})" if counted == bands else f"Skips about {share:.2%} of {tiles}"
+    return f"Skips {skipped:,} of {tiles} ({share:.1%})" if counted == bands else f"Skips about {share:.1%} of {tiles}"
 
 
 def _write_png(mask: Mask, title: str, path: Path) -> None:
@@ -130,7 +129,7 @@ def _write_png(mask: Mask, title: str, path: Path) -> None:
     batch, heads, q_len, kv_len = mask.shape
     cell = cell_size(mask, _PNG_SIDE)
     share = allowed_shares(mask, 0, 0, cell)
-    shade = (0.3 + 0.7 * share) * (share > 0)  # a cell with few pairs must not look empty
+    shade = ((0.3 + 0.7 * share) * (share > 0)).numpy()  # a cell with few pairs must not look empty
     aspect = min(max(q_len / kv_len, 0.25), 1.5)
     figure = Figure(figsize=(5.2, 0.8 + 4.4 * aspect), layout="constrained")
     axes = figure.subplots()
