@@ -16,7 +16,6 @@ from attnmask.functional import attention
 from attnmask.mask import Mask
 
 _BATCH, _HEADS, _KV_HEADS = 2, 2, 1
-_SPARE_ULPS = 4
 
 
 class _Case(NamedTuple):
@@ -46,6 +45,7 @@ def doctor(
     """
     where = _device(device)
     versions = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
+    versions["torch"] = torch.__version__  # only this names the CUDA build
     typer.echo(", ".join(f"{name} {versions.get(name, 'not installed')}" for name in ("attnmask", "torch", "triton")))
     typer.echo(f"Python {platform.python_version()} on {platform.platform()}")
     typer.echo(f"Device {where}: {_describe(where)}")
@@ -64,7 +64,7 @@ def doctor(
     if failures:
         typer.echo(f"\nChecks that failed: {failures}. Pass a backend= that passed, and report this output.")
         raise typer.Exit(1)
-    typer.echo("\nAll checks passed. An error of 100% of the tolerance is twice plain PyTorch's, plus a few ulps.")
+    typer.echo("\nAll checks passed. In brackets: the error, where 100% is twice plain PyTorch's plus four ulps.")
 
 
 def _device(name: str | None) -> torch.device:
@@ -92,9 +92,11 @@ def _run(label: str, check: Callable[[], Iterator[str]]) -> int:
     try:
         for finding in check():
             findings.append(finding)
+    except dispatch.Refusal as refusal:
+        findings.append(f"skipped, as {refusal}")
     except Exception as error:  # whatever a broken backend raises is a finding
-        failed = int("cannot serve" not in str(error))
-        findings.append(f"FAILED, {type(error).__name__}: {error}" if failed else f"skipped, as {error}")
+        findings.append(f"FAILED, {type(error).__name__}: {error}")
+        failed = 1
     typer.echo("; ".join(findings))
     return failed
 
@@ -162,13 +164,8 @@ def _check_backend(backend: str, case: _Case, device: torch.device) -> Iterator[
 
     runs = passes(device, case.dtype, False), passes(device, case.dtype, True), passes("cpu", torch.float64, True)
     for which, found, plain, truth in zip(("forward", "backward"), *runs, strict=True):
-        worst = max(_share_of_tolerance(name, found[name], plain[name], truth[name]) for name in truth)
-        yield f"{which} ok ({worst:.0%})"
-
-
-def _share_of_tolerance(name: str, found: Tensor, plain: Tensor, truth: Tensor) -> float:
-    error, plain_error = ((x.cpu().double() - truth).abs().max().item() for x in (found, plain))
-    tolerance = 2 * plain_error + _SPARE_ULPS * torch.finfo(found.dtype).eps * truth.abs().max().item()
-    if not error <= tolerance:
-        raise ArithmeticError(f"{name} is off by {error:.2g}, and the tolerance is {tolerance:.2g}")
-    return error / tolerance
+        shares = {name: reference.share_of_tolerance(found[name], plain[name], truth[name]) for name in truth}
+        for name, share in shares.items():
+            if not share <= 1:
+                raise ArithmeticError(f"{name} is off by {share:.0%} of the tolerance")
+        yield f"{which} ok ({max(shares.values()):.0%})"
