@@ -24,7 +24,13 @@ using TensorMap = CUtensorMap;
 
 // ---- Threads and blocks
 
-DEVICE int thread_index() { return threadIdx.x; }
+// Read afresh at each use: the compiler would otherwise keep all that follows from it in registers, and spill.
+DEVICE int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 
@@ -42,6 +48,13 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 
 // ---- Across a whole warp
 
+// True in one lane.
+DEVICE bool elect() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE uint32_t ballot(bool x) { return __ballot_sync(~0u, x); }
@@ -53,6 +66,17 @@ DEVICE int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
 
 DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// x, with its origin hidden from the compiler, so that no arithmetic on it is moved out of a loop.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
   return x;
 }
 
@@ -154,11 +178,11 @@ DEVICE void mma(float (&c)[Count], uint64_t a, uint64_t b, bool add) {
   issue_mma<Op>(c, add, std::make_index_sequence<Count>{}, a, b);
 }
 
-// `a` is four registers, and b is Major::MN.
-template <class T, int Count>
-DEVICE void mma(float (&c)[Count], const uint32_t* a, uint64_t b) {
-  using Op = decltype(gmma::rs_op_selector<T, T, float, MmaShape<2 * Count>, Major::K, Major::MN>());
-  issue_mma<Op>(c, true, std::make_index_sequence<Count>{}, a[0], a[1], a[2], a[3], b);
+// `c` is N / 2 registers, `a` is four, and b is Major::MN.
+template <class T, int N>
+DEVICE void mma(float* c, const uint32_t* a, uint64_t b) {
+  using Op = decltype(gmma::rs_op_selector<T, T, float, MmaShape<N>, Major::K, Major::MN>());
+  issue_mma<Op>(c, true, std::make_index_sequence<N / 2>{}, a[0], a[1], a[2], a[3], b);
 }
 
 DEVICE void mma_begin() { cute::warpgroup_arrive(); }
@@ -170,7 +194,7 @@ DEVICE void mma_wait() { cute::warpgroup_wait<Pending>(); }
 template <class T, int Count>
 DEVICE void pin(T (&registers)[Count]) {
 #pragma unroll
-  for (T& x : registers) cute::warpgroup_fence_operand(x);
+  for (int i = 0; i < Count; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 }  // namespace attnmask::hw

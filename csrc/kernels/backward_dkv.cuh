@@ -28,7 +28,7 @@ struct DkvParams {
 // Where the warpgroups exchange the logits' gradients, to compute one 64 x 64 piece of dq each.
 template <class S, bool Present>
 struct DqExchange {
-  static_assert(S::kStep * S::kDim == S::kGroups * 64 * 64);
+  static_assert(S::kStep / 64 * ceil_div(S::kDim, 64) == S::kGroups);
   Matrix<kPartRows, S::kStep> grads[2][S::kParts];
   Addend pieces[S::kGroups];
 };
@@ -63,17 +63,14 @@ struct DkvBlock {
   struct Loader {
     DkvBlock& block;
     const Params& p;
-    unsigned tiles = 0, steps = 0;
+    unsigned steps = 0;
 
-    DEVICE void begin_tile(Place tile, bool has_steps) {
-      if (lane() == 0) {
-        uint64_t* done = block.tile_ring.claim(tiles, has_steps ? sizeof k[0] + sizeof v[0] : 0);
-        for (int part = 0; has_steps && part < S::kParts; ++part) {
-          block.k[tiles % S::kTileSlots][part].load(p.k, p.schedule.part_place(tile, part), done);
-          block.v[tiles % S::kTileSlots][part].load(p.v, p.schedule.part_place(tile, part), done);
-        }
-      }
-      ++tiles;
+    DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
+      block.tile_ring.fill(n, has_steps * (sizeof k[0] + sizeof v[0]), [&](uint64_t* done) {
+        if (!has_steps) return;
+        load_tile(block.k[n % S::kTileSlots], p.k, p.schedule, tile, done);
+        load_tile(block.v[n % S::kTileSlots], p.v, p.schedule, tile, done);
+      });
     }
     DEVICE void step(Place tile, int first) {
 #pragma unroll 1
@@ -82,26 +79,25 @@ struct DkvBlock {
     DEVICE void end_tile(Place) {}
 
     DEVICE void load(Place from) {
+      const int own = lane();
       QueryTerms fetched[N / kWarp];  // before the wait, which hides their latency
 #pragma unroll
       for (int i = 0; i < N / kWarp; ++i) {
-        const int token = from.token + i * kWarp + lane();
+        const int token = from.token + i * kWarp + own;
         if (token < p.plan.other_length) fetched[i] = QueryTerms::read(p.stats, p.delta, {from.batch, from.head, token});
       }
       const int slot = steps % S::kStepSlots;
       block.step_ring.wait_empty(steps);
 #pragma unroll
       for (int i = 0; i < N / kWarp; ++i) {
-        block.terms[slot].top[i * kWarp + lane()] = fetched[i].top;
-        block.terms[slot].log2_sum[i * kWarp + lane()] = fetched[i].log2_sum;
-        block.terms[slot].delta[i * kWarp + lane()] = fetched[i].delta;
+        block.terms[slot].top[i * kWarp + own] = fetched[i].top;
+        block.terms[slot].log2_sum[i * kWarp + own] = fetched[i].log2_sum;
+        block.terms[slot].delta[i * kWarp + own] = fetched[i].delta;
       }
-      hw::sync_warp();
-      if (lane() == 0) {
-        uint64_t* done = block.step_ring.fill(steps, sizeof q[0] + sizeof grad_out[0]);
+      block.step_ring.fill(steps, sizeof q[0] + sizeof grad_out[0], [&](uint64_t* done) {
         block.q[slot].load(p.q, from, done);
         block.grad_out[slot].load(p.grad_out, from, done);
-      }
+      });
       ++steps;
     }
   };
@@ -120,7 +116,8 @@ struct DkvBlock {
   DEVICE void consume_as(const Params& p, int group, int part) {
     unsigned message = 0, step = 0, exchanges = 0;  // positions in the feed, the ring of queries, and the exchange
 
-    for (unsigned tile = 0; uniform(feed.tiles.receive(tile).item.place.batch) >= 0; ++tile) {
+    for (unsigned tile = 0; feed.receive_tile(tile); ++tile) {
+      keep_uniform(tile, message, step, exchanges);
       const Item& item = feed.tiles[tile].item;
       const RowMask mask(p.schedule, p.plan, item, part);
       auto &keys = k[tile % S::kTileSlots][part], &values = v[tile % S::kTileSlots][part];
@@ -129,34 +126,33 @@ struct DkvBlock {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         if (!mask.is_dead(r)) continue;
-        keys.zero_row(fragment_row(r), lane() % 4, 4);
-        values.zero_row(fragment_row(r), lane() % 4, 4);
+        keys.zero_row(Fragment().row(r), lane() % 4, 4);
+        values.zero_row(Fragment().row(r), lane() % 4, 4);
       }
       publish_stores(group);
       tile_ring.tile_under_way(tile);
 
-      for (; !uniform(feed.steps.receive(message).flags & kEnd); ++message) {
-        const Step<N>& record = feed.steps[message];
-        const bool adds_dq = !kSharedKeys && uniform(record.flags & kHasFar);
-        const bool is_needed = adds_dq || uniform(feed.tiles[tile].ranges[part].meets(record.first, N));
+      for (HeldStep<N> held; feed.receive_step(message, held); ++message) {
+        const bool adds_dq = !kSharedKeys && held.flags & kHasFar;
+        const bool is_needed = adds_dq || feed.concerns(tile, part, held);
 #pragma unroll 1
         for (int head = 0; head < p.group_size; step_ring.release(step++), ++head) {
           step_ring.wait(step);
           if (!is_needed) continue;
           const int slot = step % S::kStepSlots;
-          auto terms_of = [&](int e) {
-            const int column = fragment_column(e);
+          auto terms_of = [&, own = Fragment()](int e) {
+            const int column = own.column(e);
             return QueryTerms{terms[slot].top[column], terms[slot].log2_sum[column], terms[slot].delta[column]};
           };
           float scores[N / 2], grads[N / 2];
           uint32_t weights[N / 4], narrow_grads[N / 4];
 
-          clear_dead(record, group, q[slot], grad_out[slot]);
+          clear_dead(held, group, q[slot], grad_out[slot]);
           start_dots<T>(scores, keys, q[slot]);
           if constexpr (WithDk) start_dots<T>(grads, values, grad_out[slot]);
           finish_products<WithDk>(scores);
           p.scoring.to_scores(scores);
-          mask.apply(scores, record, p.plan, item);
+          mask.apply(scores, held);
           if constexpr (WithDk) softmax_backward(scores, grads, p.scoring, terms_of);
           else recompute_weights(scores, p.scoring, terms_of);
           if constexpr (WithDv) narrow<T>(weights, scores);
@@ -179,7 +175,7 @@ struct DkvBlock {
             start_transposed_sum<T>(dq, all_grads, token_panel, k[tile % S::kTileSlots], dim_panel);
             start_weighted_sum<T>(dk, narrow_grads, q[slot]);
             finish_products<1>(dv, weights, dq);
-            const Place to = {item.place.batch, item.place.head * p.group_size + head, record.first + token_panel * 64};
+            const Place to = {item.place.batch, item.place.head * p.group_size + head, held.first + token_panel * 64};
             exchange.pieces[group].add(dq, p.wide_dq, to, dim_panel * 64, group);
             finish_products<0>(dk, narrow_grads);
           }
@@ -189,27 +185,27 @@ struct DkvBlock {
       feed.steps.release(message++);
 
       sync_consumers();  // the keys now stage dk, and the other warpgroup may have been reading them
-      if constexpr (WithDk) write_gradient(p, p.dk, item, group, part, mask, dk, keys);
-      if constexpr (WithDv) write_gradient(p, p.dv, item, group, part, mask, dv, values);
+      if constexpr (WithDk) write_gradient(p, p.dk, mask, group, dk, keys);
+      if constexpr (WithDv) write_gradient(p, p.dv, mask, group, dv, values);
       feed.tiles.release(tile);
       tile_ring.tile_done(tile);
     }
     hw::wait_copies_out();
   }
 
-  DEVICE static void write_gradient(const Params& p, const KeyGradient& to, const Item& item, int group, int part,
-                                    const RowMask& mask, const float (&sums)[D / 2], Matrix<kPartRows, D>& staging) {
+  DEVICE static void write_gradient(const Params& p, const KeyGradient& to, const RowMask& mask, int group,
+                                    const float (&sums)[D / 2], Matrix<kPartRows, D>& staging) {
     if (to.dim == 0) return;
     if (!to.partial) {
-      staging.template store<D>(to.map, p.schedule.part_place(item.place, part), group, [&](int i) {
+      staging.template store<D>(to.map, mask.part_place(), group, [&](int i) {
         return hw::pack<T>(sums[2 * i] * to.scale, sums[2 * i + 1] * to.scale);
       });
       return;
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Place row = {item.place.batch, item.place.head, mask.tokens[r]};
-      if (row.token >= 0) write_wide_row(to.partial + p.key_rows(row, item.split) * to.dim, to.dim, sums, r);
+      const Place row = mask.place(r);
+      if (row.token >= 0) write_wide_row(to.partial + p.key_rows(row, mask.item.split) * to.dim, to.dim, sums, r);
     }
   }
 };

@@ -38,27 +38,22 @@ struct DqBlock {
   struct Loader {
     DqBlock& block;
     const Params& p;
-    unsigned tiles = 0, steps = 0;
+    unsigned steps = 0;
     int kv_head = 0;
 
-    DEVICE void begin_tile(Place tile, bool has_steps) {
+    DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
       kv_head = unsigned(tile.head) / p.group_size;
-      if (lane() == 0) {
-        const int rows = S::kParts * p.schedule.part_tokens * p.schedule.pack;
-        uint64_t* done = block.tile_ring.claim(tiles, has_steps ? 2 * rows * D * 2 : 0);
-        for (int part = 0; has_steps && part < S::kParts; ++part) {
-          block.q[tiles % S::kTileSlots][part].load(p.q, p.schedule.part_place(tile, part), done);
-          block.grad_out[tiles % S::kTileSlots][part].load(p.grad_out, p.schedule.part_place(tile, part), done);
-        }
-      }
-      ++tiles;
+      block.tile_ring.fill(n, has_steps * p.schedule.tile_rows() * 2 * block.q[0][0].kRowBytes, [&](uint64_t* done) {
+        if (!has_steps) return;
+        load_tile(block.q[n % S::kTileSlots], p.q, p.schedule, tile, done);
+        load_tile(block.grad_out[n % S::kTileSlots], p.grad_out, p.schedule, tile, done);
+      });
     }
     DEVICE void step(Place tile, int first) {
-      if (lane() == 0) {
-        uint64_t* done = block.step_ring.claim(steps, sizeof k[0] + sizeof v[0]);
+      block.step_ring.fill(steps, sizeof k[0] + sizeof v[0], [&](uint64_t* done) {
         block.k[steps % S::kStepSlots].load(p.k, {tile.batch, kv_head, first}, done);
         block.v[steps % S::kStepSlots].load(p.v, {tile.batch, kv_head, first}, done);
-      }
+      });
       ++steps;
     }
     DEVICE void end_tile(Place) {}
@@ -69,13 +64,13 @@ struct DqBlock {
   DEVICE void consume(const Params& p, int group) {
     unsigned message = 0, step = 0;  // positions in the feed, and in the ring of k and v
 
-    for (unsigned tile = 0; uniform(feed.tiles.receive(tile).item.place.batch) >= 0; ++tile) {
-      const Item& item = feed.tiles[tile].item;
-      const RowMask mask(p.schedule, p.plan, item, group);
+    for (unsigned tile = 0; feed.receive_tile(tile); ++tile) {
+      keep_uniform(tile, message, step);
+      const RowMask mask(p.schedule, p.plan, feed.tiles[tile].item, group);
       QueryTerms terms[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const Place row = p.schedule.row_place(item.place, group, r, p.plan.own_length);
+        const Place row = mask.place(r);
         if (row.token >= 0) terms[r] = QueryTerms::read(p.stats, p.delta, row);
       }
       auto& queries = q[tile % S::kTileSlots][group];
@@ -83,19 +78,18 @@ struct DqBlock {
       tile_ring.wait(tile);
       tile_ring.tile_under_way(tile);
 
-      for (; !uniform(feed.steps.receive(message).flags & kEnd); ++message, ++step) {
-        const Step<N>& record = feed.steps[message];
+      for (HeldStep<N> held; feed.receive_step(message, held); ++message, ++step) {
         auto &keys = k[step % S::kStepSlots], &values = v[step % S::kStepSlots];
         step_ring.wait(step);
-        if (uniform(feed.tiles[tile].ranges[group].meets(record.first, N))) {
+        if (feed.concerns(tile, group, held)) {
           float scores[N / 2], grads[N / 2];
           uint32_t narrow_grads[N / 4];
-          clear_dead(record, group, keys, values);
+          clear_dead(held, group, keys, values);
           start_dots<T>(scores, queries, keys);
           start_dots<T>(grads, grad_out[tile % S::kTileSlots][group], values);
           finish_products<1>(scores);
           p.scoring.to_scores(scores);
-          mask.apply(scores, record, p.plan, item);
+          mask.apply(scores, held);
           softmax_backward(scores, grads, p.scoring, [&](int e) { return terms[row_of(e)]; });
           narrow<T>(narrow_grads, grads);
           start_weighted_sum<T>(dq, narrow_grads, keys);
@@ -107,7 +101,7 @@ struct DqBlock {
       feed.steps.release(message++);
 
       // A dead row may have turned NaN. Far rows get zeros too, which `finish_backward` overwrites.
-      queries.template store<D>(p.dq, p.schedule.part_place(item.place, group), group, [&](int i) {
+      queries.template store<D>(p.dq, mask.part_place(), group, [&](int i) {
         return mask.is_dead(i % 2) ? 0 : hw::pack<T>(dq[2 * i] * p.scale, dq[2 * i + 1] * p.scale);
       });
       feed.tiles.release(tile);

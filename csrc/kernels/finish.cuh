@@ -23,6 +23,7 @@ __global__ __launch_bounds__(kRowThreads) void finish_kernel(const __grid_consta
   const RowIndex rows = {p.to.batch, p.to.heads, p.to.length};
   for (int column = row.first_column(); column < p.to.dim; column += row.kColumnStride) {
     Octet sum;
+#pragma unroll 2
     for (int split = 0; split < p.splits; ++split) sum.add(p.from + rows(row.place, split) * p.to.dim + column, 1);
     hw::write(row.in(p.to, column), sum.narrowed<T>(p.scale));
   }

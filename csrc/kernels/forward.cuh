@@ -41,30 +41,28 @@ struct ForwardBlock {
   struct Loader {
     ForwardBlock& block;
     const Params& p;
-    unsigned tiles = 0, steps = 0;
+    unsigned steps = 0;
     int kv_head = 0, late_values = -1;
 
-    DEVICE void begin_tile(Place tile, bool has_steps) {
+    DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
       kv_head = unsigned(tile.head) / p.group_size;
-      if (lane() == 0) {
-        const int rows = S::kParts * p.schedule.part_tokens * p.schedule.pack;
-        uint64_t* done = block.q_ring.claim(tiles, has_steps ? rows * S::kDim * 2 : 0);
-        for (int part = 0; has_steps && part < S::kParts; ++part)
-          block.q[tiles % S::kTileSlots][part].load(p.q, p.schedule.part_place(tile, part), done);
-      }
-      ++tiles;
+      block.q_ring.fill(n, has_steps * p.schedule.tile_rows() * block.q[0][0].kRowBytes, [&](uint64_t* done) {
+        if (has_steps) load_tile(block.q[n % S::kTileSlots], p.q, p.schedule, tile, done);
+      });
     }
     DEVICE void step(Place tile, int first) {
-      if (lane() == 0)
-        block.k[steps % S::kStepSlots].load(p.k, {tile.batch, kv_head, first}, block.k_ring.claim(steps, sizeof k[0]));
+      block.k_ring.fill(steps, sizeof k[0], [&](uint64_t* done) {
+        block.k[steps % S::kStepSlots].load(p.k, {tile.batch, kv_head, first}, done);
+      });
       end_tile(tile);
       late_values = first;
       ++steps;
     }
     DEVICE void end_tile(Place tile) {
-      if (lane() == 0 && late_values >= 0)
-        block.v[(steps - 1) % S::kStepSlots].load(p.v, {tile.batch, kv_head, late_values},
-                                                  block.v_ring.claim(steps - 1, sizeof v[0]));
+      if (late_values < 0) return;
+      block.v_ring.fill(steps - 1, sizeof v[0], [&](uint64_t* done) {
+        block.v[(steps - 1) % S::kStepSlots].load(p.v, {tile.batch, kv_head, late_values}, done);
+      });
       late_values = -1;
     }
   };
@@ -82,44 +80,49 @@ struct ForwardBlock {
   DEVICE void consume(const Params& p, int group) {
     if (group == S::kGroups - 1) pass_turn(group);
     unsigned message = 0, step = 0;  // positions in the feed, and in the rings of k and v
-    auto has_step = [&] { return !uniform(feed.steps.receive(message).flags & kEnd); };
 
-    for (unsigned tile = 0; uniform(feed.tiles.receive(tile).item.place.batch) >= 0; ++tile) {
-      const Item& item = feed.tiles[tile].item;
-      const RowMask mask(p.schedule, p.plan, item, group);
+    for (unsigned tile = 0; feed.receive_tile(tile); ++tile) {
+      keep_uniform(tile, message, step);
+      const RowMask mask(p.schedule, p.plan, feed.tiles[tile].item, group);
       auto& queries = q[tile % S::kTileSlots][group];
       OnlineSoftmax softmax;
-      float out[S::kValueDim / 2] = {}, scores[N / 2];
+      HeldStep<N> current, previous;
+      float out[S::kValueDim / 2] = {}, scores[N / 2], normalizer[2];
       uint32_t weights[N / 4];
 
+      auto advance = [&] {
+        previous = current;
+        ++step;
+        return feed.receive_step(++message, current);
+      };
       auto start_scores = [&] { start_dots<T>(scores, queries, k[step % S::kStepSlots]); };
       auto weigh_scores = [&] {
         k_ring.release(step);
         p.scoring.to_scores(scores);
-        mask.apply(scores, feed.steps[message], p.plan, item);
+        mask.apply(scores, current);
         softmax.to_weights(scores, p.scoring);
       };
       auto start_previous_values = [&] {
         auto& values = v[(step - 1) % S::kStepSlots];
         v_ring.wait(step - 1);
-        clear_dead(feed.steps[message - 1], group, values);
+        clear_dead(previous, group, values);
         start_weighted_sum<T>(out, weights, values);
       };
-      auto finish_previous_values = [&] {
+      auto finish_values = [&](int steps_ago) {
         finish_products<0>(out, weights);
-        v_ring.release(step - 1);
-        feed.steps.release(message - 1);
+        v_ring.release(step - steps_ago);
+        feed.steps.release(message - steps_ago);
       };
 
       q_ring.wait(tile);
-      if (has_step()) {
+      if (feed.receive_step(message, current)) {
         k_ring.wait(step);
         start_scores();
         q_ring.tile_under_way(tile);
         finish_products<0>(scores);
         weigh_scores();
         narrow<T>(weights, scores);
-        for (++message, ++step; has_step(); ++message, ++step) {
+        for (bool more = advance(); more;) {
           k_ring.wait(step);
           take_turn(group);
           start_scores();
@@ -127,52 +130,56 @@ struct ForwardBlock {
           pass_turn(group);
           finish_products<1>(scores);
           weigh_scores();
-          finish_previous_values();
+          // The wait for the next step also stops ptxas from moving the wait for the product above the softmax.
+          hw::pin(scores);
+          more = advance();
+          finish_values(2);
           narrow<T>(weights, scores);
           softmax.rescale(out);
         }
         start_previous_values();
-        finish_previous_values();
+        write_statistics(p, mask, softmax, normalizer);
+        finish_values(1);
       } else {
         q_ring.tile_under_way(tile);
+        write_statistics(p, mask, softmax, normalizer);
       }
       feed.steps.release(message++);
 
-      if (p.schedule.splits > 1) write_partial(p, item, group, softmax, out);
-      else write_result(p, item, group, softmax, out, queries);
+      if (p.schedule.splits > 1) {
+        write_partial(p, mask, out);
+      } else {
+        queries.template store<S::kValueDim>(p.out, mask.part_place(), group, [&](int i) {
+          const float factor = normalizer[i % 2];
+          return factor == 0 ? 0 : hw::pack<T>(out[2 * i] * factor, out[2 * i + 1] * factor);
+        });
+      }
       feed.tiles.release(tile);
       q_ring.tile_done(tile);
     }
     hw::wait_copies_out();
   }
 
-  DEVICE static void write_result(const Params& p, const Item& item, int group, const OnlineSoftmax& softmax,
-                                  const float (&out)[S::kValueDim / 2], Matrix<kPartRows, S::kDim>& staging) {
-    float normalizer[2];
+  DEVICE static void write_statistics(const Params& p, const RowMask& mask, const OnlineSoftmax& softmax,
+                                      float (&normalizer)[2]) {
+    const float sums[] = {row_sum(softmax.sum[0]), row_sum(softmax.sum[1])};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Place row = p.schedule.row_place(item.place, group, r, p.plan.own_length);
-      const RowResult result(softmax.top[r], row_sum(softmax.sum[r]), p.scoring.unit,
-                             p.sinks ? p.sinks + row.head : nullptr);
-      if (row.token >= 0 && lane() % 4 == 0) result.write(p.stats, row);
+      const Place row = mask.place(r);
+      const RowResult result(softmax.top[r], sums[r], p.scoring.unit, p.sinks ? p.sinks + row.head : nullptr);
       normalizer[r] = result.normalizer;
+      if (row.token < 0 || lane() % 4 != 0) continue;
+      if (p.schedule.splits == 1) result.write(p.stats, row);
+      else hw::write(p.partial_stats + p.stats.rows(row, mask.item.split), float2{softmax.top[r], sums[r]});
     }
-    staging.template store<S::kValueDim>(p.out, p.schedule.part_place(item.place, group), group, [&](int i) {
-      const float factor = normalizer[i % 2];
-      return factor == 0 ? 0 : hw::pack<T>(out[2 * i] * factor, out[2 * i + 1] * factor);
-    });
   }
 
-  DEVICE static void write_partial(const Params& p, const Item& item, int group, const OnlineSoftmax& softmax,
-                                   const float (&out)[S::kValueDim / 2]) {
+  DEVICE static void write_partial(const Params& p, const RowMask& mask, const float (&out)[S::kValueDim / 2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Place row = p.schedule.row_place(item.place, group, r, p.plan.own_length);
-      const float sum = row_sum(softmax.sum[r]);
+      const Place row = mask.place(r);
       if (row.token < 0) continue;
-      const int64_t index = p.stats.rows(row, item.split);
-      if (lane() % 4 == 0) hw::write(p.partial_stats + index, float2{softmax.top[r], sum});
-      write_wide_row(p.partial_out + index * p.value_dim, p.value_dim, out, r);
+      write_wide_row(p.partial_out + p.stats.rows(row, mask.item.split) * p.value_dim, p.value_dim, out, r);
     }
   }
 };

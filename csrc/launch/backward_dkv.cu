@@ -7,6 +7,7 @@ namespace attnmask {
 using Kernels = Family<DkvBlock,
                        Shape<64, 64, 1, 1, 64, 2, 2, 2, kFew | kShort>,
                        Shape<64, 64, 2, 2, 128, 1, 2, 1, kLong>,
+                       Shape<96, 96, 2, 2, 64, 1, 3, 1, kFew | kShort | kLong>,
                        Shape<128, 128, 2, 2, 64, 1, 3, 1, kFew | kShort | kLong>,
                        Shape<256, 256, 2, 1, 64, 1, 2, 1, kFew | kShort | kLong>>;
 

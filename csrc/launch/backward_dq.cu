@@ -5,7 +5,9 @@ namespace attnmask {
 
 // Dim, ValueDim, Groups, Parts, Step, TileSlots, StepSlots, BlocksPerSm, Suited
 using Kernels = Family<DqBlock,
-                       Shape<64, 64, 1, 1, 64, 2, 2, 3, kFew | kShort | kLong>,
+                       Shape<64, 64, 1, 1, 64, 3, 3, 2, kFew>,
+                       Shape<64, 64, 3, 3, 64, 3, 4, 1, kShort | kLong>,
+                       Shape<96, 96, 2, 2, 64, 2, 3, 1, kFew | kShort | kLong>,
                        Shape<128, 128, 2, 2, 64, 2, 3, 1, kFew | kShort | kLong>,
                        Shape<256, 256, 2, 2, 48, 1, 2, 1, kFew | kShort | kLong>>;
 

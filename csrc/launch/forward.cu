@@ -6,7 +6,9 @@ namespace attnmask {
 // Dim, ValueDim, Groups, Parts, Step, TileSlots, StepSlots, BlocksPerSm, Suited
 using Kernels = Family<ForwardBlock,
                        Shape<64, 64, 1, 1, 64, 2, 3, 3, kFew | kShort>,
-                       Shape<64, 64, 3, 3, 128, 2, 4, 1, kLong>,
+                       Shape<64, 64, 3, 3, 112, 2, 4, 1, kLong>,
+                       Shape<96, 96, 3, 3, 64, 2, 4, 1, kShort>,
+                       Shape<96, 96, 2, 2, 160, 2, 2, 1, kLong>,
                        Shape<128, 128, 1, 1, 64, 2, 2, 2, kFew>,
                        Shape<128, 128, 3, 3, 64, 2, 4, 1, kShort>,
                        Shape<128, 128, 2, 2, 160, 2, 2, 1, kLong>,

@@ -11,6 +11,7 @@ Schedule start_schedule(const Call& call, const Launch& launch, const Tensor& ow
                         bool last_first) {
   Schedule s{};
   s.pack = launch.pack;
+  s.pack_reciprocal = ceil_div(1 << 16, launch.pack);
   s.part_tokens = kPartRows / launch.pack;
   s.tile_tokens = parts * s.part_tokens;
   s.tiles = ceil_div(own.length, s.tile_tokens);

@@ -29,6 +29,13 @@ struct Step {
   uint32_t visible[kWords], dead[kWords];
 };
 
+// A step as a consumer holds it.
+template <int N>
+struct HeldStep {
+  const Step<N>* record;
+  int first, flags;
+};
+
 // What a tile's live tokens have in common.
 struct Survey {
   Span range;       // holds every interval
@@ -41,51 +48,75 @@ template <int Parts, int N>
 struct Feed {
   Mailbox<Tile<Parts>> tiles;
   Mailbox<Step<N>> steps;
+  Survey survey;  // of the producer's current tile; kept here, as the producer has few registers
 
   DEVICE void init(int groups) {
     tiles.init(groups);
     steps.init(groups);
   }
 
-  // `loader` starts the copies: `begin_tile(place, has_steps)`, `step(place, first)` and `end_tile(place)`.
+  // The consumers' side. Both wait, and return false at the end: of the kernel, and of a tile.
+  DEVICE bool receive_tile(unsigned n) { return uniform(tiles.receive(n).item.place.batch) >= 0; }
+  DEVICE bool receive_step(unsigned n, HeldStep<N>& step) {
+    const Step<N>& record = steps.receive(n);
+    step = {&record, uniform(record.first), uniform(record.flags)};
+    return !(step.flags & kEnd);
+  }
+
+  // Whether any row in one part of a tile may see the step.
+  DEVICE bool concerns(unsigned tile, int part, const HeldStep<N>& step) {
+    return Parts == 1 || uniform(tiles[tile].ranges[part].meets(step.first, N));
+  }
+
+  // `loader` starts the copies: `begin_tile(n, place, has_steps)`, `step(place, first)` and `end_tile(place)`.
   template <class Loader>
   DEVICE void produce(const Schedule& schedule, const PlanView& plan, Loader loader, int other_reach = INT_MAX) {
     unsigned sent_tiles = 0, sent_steps = 0;
-    int index = schedule.is_chosen(plan) ? hw::block_index() : schedule.items;
+    int index = uniform(schedule.is_chosen(plan) ? hw::block_index() : schedule.items);
     while (index < schedule.items) {
-      const Item item = schedule.item(index, plan);
+      keep_uniform(sent_tiles, sent_steps, loader.steps);
       const int next = schedule.draw();  // early, to hide the atomic's latency
       Tile<Parts>& tile = tiles.draft(sent_tiles);
-      Survey survey;
-      if (take_survey(schedule, plan, item, tile, survey)) {
-        tiles.send(sent_tiles++);
-        loader.begin_tile(item.place, !survey.range.empty());
-        for (int first = survey.range.lo; first < survey.range.hi; first += N) {
+      const Item& item = tile.item;
+      store_once(tile.item, schedule.item(index, plan));
+      if (take_survey(schedule, plan, tile)) {
+        tiles.send(sent_tiles);
+        const Span range = {uniform(survey.range.lo), uniform(survey.range.hi)};
+        loader.begin_tile(sent_tiles++, item.place, !range.empty());
+        for (int first = range.lo; first < range.hi; first += N) {
           Step<N>& step = steps.draft(sent_steps);
-          int flags = survey.clean.covers(first, N) ? 0 : classify(schedule, plan, item, survey, first, step);
+          int flags = uniform(survey.clean.covers(first, N)) ? 0 : classify(schedule, plan, item, first, step);
           if (flags & kSkip) continue;
           if (other_reach != INT_MAX && has_far(plan, item.plan_row, first, other_reach)) flags |= kHasFar;
-          if (lane() == 0) step.first = first, step.flags = flags;
+          if (hw::elect()) step.first = first, step.flags = flags;
           steps.send(sent_steps++);
           loader.step(item.place, first);
         }
         Step<N>& end = steps.draft(sent_steps);
-        if (lane() == 0) end.flags = kEnd;
+        if (hw::elect()) end.flags = kEnd;
         steps.send(sent_steps++);
         loader.end_tile(item.place);
       }
       index = uniform(next);
     }
     Tile<Parts>& stop = tiles.draft(sent_tiles);
-    if (lane() == 0) stop.item.place.batch = -1;
+    if (hw::elect()) stop.item.place.batch = -1;
     tiles.send(sent_tiles);
   }
 
  private:
+  // Stores what all lanes agree on, for all lanes to read.
+  template <class Value>
+  DEVICE static void store_once(Value& to, const Value& value) {
+    hw::sync_warp();
+    if (hw::elect()) to = value;
+    hw::sync_warp();
+  }
+
   // Fills in `tile` and `survey`. False if all of the tile's tokens are another kernel's.
-  DEVICE static bool take_survey(const Schedule& schedule, const PlanView& plan, const Item& item, Tile<Parts>& tile,
-                                 Survey& survey) {
-    const int row = item.plan_row;
+  DEVICE bool take_survey(const Schedule& schedule, const PlanView& plan, Tile<Parts>& tile) {
+    const Item& item = tile.item;
+    const int row = uniform(item.plan_row);
     Span range = Span::none(), common = {0, INT_MAX};
     bool solid = true, ours = false;
 #pragma unroll 1
@@ -94,88 +125,88 @@ struct Feed {
       Span part_range = Span::none();
 #pragma unroll
       for (int half = 0; half < kPartRows / kWarp; ++half) {
-        const int offset = half * kWarp + lane(), token = first + offset;
-        if (offset >= schedule.part_tokens || token >= plan.own_length) continue;
+        const int token = min(first + min(half * kWarp + lane(), schedule.part_tokens - 1), plan.own_length - 1);
         const Span span = plan.whole_span(row, token);
         const bool is_solid = plan.fields <= kSolid || plan.own_field(row, kSolid, token);
-        if (span.length() > plan.reach) continue;
-        ours = true;
-        if (span.empty()) continue;
-        solid &= is_solid;
-        part_range = part_range.hull(span);
-        common = {max(common.lo, span.lo), min(common.hi, span.hi)};
+        const bool is_ours = first < plan.own_length && span.length() <= plan.reach;
+        ours |= is_ours;
+        if (is_ours && !span.empty()) {
+          solid &= is_solid;
+          part_range = part_range.hull(span);
+          common = {max(common.lo, span.lo), min(common.hi, span.hi)};
+        }
       }
       part_range = part_range.warp_hull();
-      if (lane() == 0) tile.ranges[part] = part_range;
+      if (hw::elect()) tile.ranges[part] = part_range;
       range = range.hull(part_range);
     }
-    if (lane() == 0) tile.item = item;
 
-    survey.solid = !hw::ballot(!solid);
-    survey.range = schedule.share(range, item.split, N);
-    if (!plan.own) survey.clean = {0, INT_MAX};
-    else if (plan.fields <= kTag) survey.clean = range;  // such plans have no dead token inside a range
-    else if (survey.solid) survey.clean = {hw::warp_max(common.lo), hw::warp_min(common.hi)};
-    else survey.clean = {0, 0};
-
-    survey.tags = survey.alts = {0, INT_MAX};
-    if (!survey.solid) {
-      survey.tags = tag_hull(schedule, plan, item, kTag);
-      survey.alts = plan.fields > kAlt ? tag_hull(schedule, plan, item, kAlt) : survey.tags;
+    constexpr Span kAll = {0, INT_MAX};
+    Survey found = {schedule.share(range, item.split, N), {0, 0}, kAll, kAll, !hw::ballot(!solid)};
+    if (!plan.own) {
+      found.clean = kAll;
+    } else if (plan.fields <= kTag) {
+      found.clean = range;  // such plans have no dead token inside a range
+    } else if (found.solid) {
+      found.clean = {hw::warp_max(common.lo), hw::warp_min(common.hi)};
+    } else {
+      found.tags = tag_hull(schedule, plan, item, kTag);
+      found.alts = plan.fields > kAlt ? tag_hull(schedule, plan, item, kAlt) : found.tags;
     }
+    store_once(survey, found);
     return hw::ballot(ours);
   }
 
   DEVICE static Span tag_hull(const Schedule& schedule, const PlanView& plan, const Item& item, Field field) {
-    const int end = min(item.place.token + schedule.tile_tokens, plan.own_length);
+    const int start = uniform(item.place.token), end = min(start + schedule.tile_tokens, plan.own_length);
     Span hull = Span::none();
 #pragma unroll 1
-    for (int token = item.place.token + lane(); token < end; token += kWarp) {
-      const int tag = plan.own_field(item.plan_row, field, token);
+    for (int first = start; first < end; first += kWarp) {
+      const int tag = plan.own_field(item.plan_row, field, min(first + lane(), end - 1));
       if (tag != kDeadTag) hull = hull.hull({tag, tag + 1});
     }
     return hull.warp_hull();
   }
 
   // Returns a step's flags, and writes its `visible` and `dead`.
-  DEVICE static int classify(const Schedule& schedule, const PlanView& plan, const Item& item, const Survey& survey,
-                             int first, Step<N>& step) {
+  DEVICE int classify(const Schedule& schedule, const PlanView& plan, const Item& item, int first, Step<N>& step) const {
+    const bool solid = uniform(survey.solid);
     int flags = 0;
-    if (!survey.solid) {
+    if (!solid) {
       if (plan.bits) flags = classify_cells(schedule, plan, item, first);
-      else if (survey.tags.length() > 1 || survey.alts.length() > 1) flags = kTestTags;
+      else if (uniform(survey.tags.length() > 1 || survey.alts.length() > 1)) flags = kTestTags;
       if (flags & kSkip) return kSkip;
     }
-    const int count = min(N, plan.other_length - first);
+    const int count = min(N, plan.other_length - first), own = lane();
     int tags[Step<N>::kWords];
 #pragma unroll
     for (int w = 0; w < Step<N>::kWords; ++w)
-      tags[w] = w * 32 + lane() < count ? plan.other_tag(item.plan_row, first + w * 32 + lane()) : kDeadTag;
+      tags[w] = w * 32 + own < count ? plan.other_tag(item.plan_row, first + w * 32 + own) : kDeadTag;
 
     bool any_visible = false;
 #pragma unroll
     for (int w = 0; w < Step<N>::kWords; ++w) {
-      const bool exists = w * 32 + lane() < count, live = tags[w] != kDeadTag;
+      const bool exists = w * 32 + own < count, live = tags[w] != kDeadTag;
       bool matches = survey.tags.holds(tags[w]);
       if (plan.fields > kAlt && live && !matches)
-        matches = survey.alts.holds(plan.other_field(item.plan_row, kAlt, first + w * 32 + lane()));
+        matches = survey.alts.holds(plan.other_field(item.plan_row, kAlt, first + w * 32 + own));
       const uint32_t visible = hw::ballot(matches), dead = hw::ballot(exists && !live);
-      if (lane() == 0) step.visible[w] = visible, step.dead[w] = dead;
+      if (hw::elect()) step.visible[w] = visible, step.dead[w] = dead;
       any_visible |= visible != 0;
       if (dead) flags |= kHasDead;
-      if (!survey.solid && hw::ballot(exists && !matches)) flags |= kTestColumns;
+      if (!solid && hw::ballot(exists && !matches)) flags |= kTestColumns;
     }
     return any_visible ? flags : kSkip;
   }
 
   DEVICE static int classify_cells(const Schedule& schedule, const PlanView& plan, const Item& item, int first) {
     static_assert(Step<N>::kWords < 8, "eight lanes cover the cells that a step touches");
-    const int last_own = (min(item.place.token + schedule.tile_tokens, plan.own_length) - 1) / 32;
-    const int other = first / 32 + lane() % 8, last_other = (min(first + N, plan.other_length) - 1) / 32;
+    const int start = uniform(item.place.token), last_own = (min(start + schedule.tile_tokens, plan.own_length) - 1) / 32;
+    const int other = min(first + lane() % 8 * 32, min(first + N, plan.other_length) - 1) / 32;
     int any = 0, all = kCellAll;
 #pragma unroll 1
-    for (int own = item.place.token / 32 + lane() / 8; own <= last_own && other <= last_other; own += kWarp / 8) {
-      const int cell = plan.cell(item.plan_row, own, other);
+    for (int own = start / 32; own <= last_own; own += kWarp / 8) {
+      const int cell = plan.cell(item.plan_row, min(own + lane() / 8, last_own), other);
       any |= cell;
       all &= cell;
     }

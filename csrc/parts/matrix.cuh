@@ -11,13 +11,13 @@ struct Place {
   int batch, head, token;
 };
 
-// 16-bit values as [Columns / 64] panels of [Rows] 128-byte lines. Within a line, 16-byte unit `u` lies at
+// 16-bit values in panels of 64 columns, each [Rows] 128-byte lines. Within a line, 16-byte unit `u` lies at
 // `u ^ row % 8`: the swizzle that the copy engine and the tensor cores share.
 template <int Rows, int Columns>
 struct alignas(1024) Matrix {
-  static_assert(Rows % 16 == 0 && Columns % kLineElements == 0);
-  static constexpr int kPanels = Columns / kLineElements, kPanelBytes = Rows * kLineBytes;
-  static constexpr int kRowBytes = Columns * 2, kUnits = kRowBytes / 16;
+  static_assert(Rows % 16 == 0 && Columns % 32 == 0);
+  static constexpr int kPanels = ceil_div(Columns, kLineElements), kPanelBytes = Rows * kLineBytes;
+  static constexpr int kRowBytes = kPanels * kLineBytes, kUnits = kRowBytes / 16;
 
   char panels[kPanels][kPanelBytes];
 
@@ -36,7 +36,7 @@ struct alignas(1024) Matrix {
     publish_stores(group);
     if (thread_in_group() != 0) return;
 #pragma unroll
-    for (int p = 0; p < Width / kLineElements; ++p)
+    for (int p = 0; p < ceil_div(Width, kLineElements); ++p)
       hw::copy_out(panels[p], map, {p * kLineElements, to.head, to.token, to.batch});
     hw::commit_copies_out();
   }
@@ -44,12 +44,11 @@ struct alignas(1024) Matrix {
   template <int Width, class Pair>
   DEVICE void stage(Pair pair) {
     static_assert(Rows == kPartRows && Width <= Columns);
-    const int row = thread_in_group() / kWarp * 16 + lane() % 16;
+    const int thread = thread_in_group(), row = thread / kWarp * 16 + thread % 16, half = thread / 16 % 2;
 #pragma unroll
     for (int i = 0; i < Width / 4; i += 4) {
       char* line = panels[i / 16] + row * kLineBytes;
-      hw::store_matrices(line + ((i / 2 % 8 + lane() / 16) ^ row % 8) * 16, pair(i), pair(i + 1), pair(i + 2),
-                         pair(i + 3));
+      hw::store_matrices(line + ((i / 2 % 8 + half) ^ row % 8) * 16, pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
     }
   }
 
@@ -85,12 +84,17 @@ DEVICE void start_dots(float (&c)[N / 2], const Matrix<kPartRows, Dim>& a, const
 // Starts c += weights b. The weights are an accumulator, packed by `narrow`.
 template <class T, int N, int Dim>
 DEVICE void start_weighted_sum(float (&c)[Dim / 2], uint32_t (&weights)[N / 4], const Matrix<N, Dim>& b) {
+  constexpr int kRest = Dim % kLineElements, kWhole = Dim - kRest;  // a product is whole panels, or part of one
   const uint64_t right = b.descriptor(0, b.kPanelBytes);
   hw::pin(c);
   hw::pin(weights);
   hw::mma_begin();
 #pragma unroll
-  for (int n = 0; n < N / 16; ++n) hw::mma<T>(c, weights + 4 * n, right + b.row_offset(n));
+  for (int n = 0; n < N / 16; ++n) {
+    const uint64_t rows = right + b.row_offset(n);
+    hw::mma<T, kWhole>(c, weights + 4 * n, rows);
+    if constexpr (kRest > 0) hw::mma<T, kRest>(c + kWhole / 2, weights + 4 * n, rows + b.column_offset(kWhole / 16));
+  }
   hw::mma_commit();
 }
 
@@ -127,10 +131,11 @@ struct Addend {
   Matrix<kPartRows, 2 * kLineElements> bytes;
 
   DEVICE void add(const float (&c)[32], const hw::TensorMap& map, Place to, int column, int group) {
+    const Fragment own;
 #pragma unroll
     for (int e = 0; e < 32; e += 2) {
-      const int row = fragment_row(row_of(e)), u = e / 4 % 4 * 2 + lane() % 4 / 2;
-      hw::store_shared(bytes.panels[e / 16] + row * kLineBytes + (u ^ row % 8) * 16 + lane() % 2 * 8,
+      const int row = own.row(row_of(e)), u = e / 4 % 4 * 2 + own.column(0) / 4;
+      hw::store_shared(bytes.panels[e / 16] + row * kLineBytes + (u ^ row % 8) * 16 + own.column(0) % 4 * 4,
                        float2{c[e], c[e + 1]});
     }
     publish_stores(group);
@@ -144,9 +149,10 @@ struct Addend {
 // Writes this thread's share of row `r` of an accumulator to fp32 memory.
 template <int Count>
 DEVICE void write_wide_row(float* to, int dim, const float (&c)[Count], int r) {
+  to += Fragment().column(0);
 #pragma unroll
   for (int e = 2 * r; e < Count; e += 4)
-    if (e / 4 * 8 < dim) hw::write(reinterpret_cast<float2*>(to + fragment_column(e)), float2{c[e], c[e + 1]});
+    if (e / 4 * 8 < dim) hw::write(reinterpret_cast<float2*>(to + e / 4 * 8), float2{c[e], c[e + 1]});
 }
 
 }  // namespace attnmask

@@ -9,8 +9,6 @@ namespace attnmask {
 enum Field { kLo, kHi, kTag, kSolid, kAlt };
 constexpr int kDeadTag = -1, kCellAny = 1, kCellAll = 2;
 
-__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
 struct Span {
   int lo, hi;
 

@@ -1,4 +1,5 @@
 // Rings of shared-memory slots that the producer fills and every consumer warp drains. `n` counts uses from 0.
+// All methods but `init` are for whole warps.
 #pragma once
 #include "parts/threads.cuh"
 
@@ -15,22 +16,22 @@ struct Ring {
     }
   }
 
-  // The producer's side. `fill` is for one lane; the slot is full once `bytes` have been copied in.
+  // The producer's side. `start_copies(done)` runs in one lane, and the slot is full once `bytes` have arrived.
   DEVICE void wait_empty(unsigned n) { hw::mbarrier_wait(empty + n % Slots, (n / Slots & 1) ^ 1); }
-  DEVICE uint64_t* fill(unsigned n, uint32_t bytes) {
-    hw::mbarrier_arrive_expecting(full + n % Slots, bytes);
-    return full + n % Slots;
-  }
-  DEVICE uint64_t* claim(unsigned n, uint32_t bytes) {
+  template <class StartCopies>
+  DEVICE void fill(unsigned n, uint32_t bytes, StartCopies start_copies) {
     wait_empty(n);
-    return fill(n, bytes);
+    hw::sync_warp();
+    if (!hw::elect()) return;
+    hw::mbarrier_arrive_expecting(full + n % Slots, bytes);
+    start_copies(full + n % Slots);
   }
 
-  // The consumers' side, for whole warps.
+  // The consumers' side.
   DEVICE void wait(unsigned n) { hw::mbarrier_wait(full + n % Slots, n / Slots & 1); }
   DEVICE void release(unsigned n) {
     hw::sync_warp();
-    if (lane() == 0) hw::mbarrier_arrive(empty + n % Slots);
+    if (hw::elect()) hw::mbarrier_arrive(empty + n % Slots);
   }
 };
 
@@ -66,7 +67,7 @@ struct Mailbox : Ring<4> {
   }
   DEVICE void send(unsigned n) {
     hw::sync_warp();
-    if (lane() == 0) hw::mbarrier_arrive(full + n % 4);
+    if (hw::elect()) hw::mbarrier_arrive(full + n % 4);
   }
   DEVICE const Record& receive(unsigned n) {
     wait(n);

@@ -15,8 +15,9 @@ struct Schedule {
   int* ticket;       // zero at launch; null if every block has one item
   const int* order;  // [plan rows, tiles], longest first; or null
   int items, units, units_per_batch, tiles, splits, section;
-  int pack;         // heads in a unit
-  int part_tokens;  // tokens in 64 rows, each with `pack` heads; the rows left over are unused
+  int pack;             // heads in a unit
+  int pack_reciprocal;  // 2^16 / pack, rounded up
+  int part_tokens;      // tokens in 64 rows, each with `pack` heads; the rows left over are unused
   int tile_tokens;
   bool last_first;  // without `order`: causal masks make late queries and early keys the longest
   int min_span, max_span;
@@ -47,16 +48,25 @@ struct Schedule {
     return {range.lo + split * length, min(range.hi, range.lo + (split + 1) * length)};
   }
 
+  DEVICE int tile_rows() const { return tile_tokens * pack; }
+
   DEVICE Place part_place(Place tile, int part) const {
     return {tile.batch, tile.head, tile.token + part * part_tokens};
   }
 
   // The head and token in row `r` of this consumer thread. The token is -1 if the row holds none.
   DEVICE Place row_place(Place tile, int part, int r, int length) const {
-    const unsigned row = fragment_row(r);
-    const int offset = row / pack, token = tile.token + part * part_tokens + offset;
-    return {tile.batch, int(tile.head + row % pack), offset < part_tokens && token < length ? token : -1};
+    const int row = Fragment().row(r), offset = row * pack_reciprocal >> 16;
+    const int token = tile.token + part * part_tokens + offset;
+    return {tile.batch, tile.head + row - offset * pack, offset < part_tokens && token < length ? token : -1};
   }
 };
+
+template <int Parts, int Dim>
+DEVICE void load_tile(Matrix<kPartRows, Dim> (&parts)[Parts], const hw::TensorMap& map, const Schedule& schedule,
+                      Place tile, uint64_t* done) {
+#pragma unroll
+  for (int part = 0; part < Parts; ++part) parts[part].load(map, schedule.part_place(tile, part), done);
+}
 
 }  // namespace attnmask

@@ -8,6 +8,12 @@ namespace attnmask {
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
+// The hardware's tanh has 11 bits, and a softcap multiplies its error.
+DEVICE float accurate_tanh(float x) {
+  const float near_zero = x - x * x * x * (1.f / 3), elsewhere = 1 - 2 * hw::reciprocal(hw::exp2(x * (2 * kLog2E)) + 1);
+  return fabsf(x) < 0.03f ? near_zero : elsewhere;
+}
+
 struct Scoring {
   bool raw;       // scores stay bare dot products, and the scale is in `unit`
   float unit;     // base-2 logits per score
@@ -18,10 +24,10 @@ struct Scoring {
   DEVICE void to_scores(float (&dots)[Count]) const {
     if (raw) return;
 #pragma unroll
-    for (float& x : dots) x *= factor;
+    for (int e = 0; e < Count; ++e) dots[e] *= factor;
     if (softcap == 0) return;
 #pragma unroll
-    for (float& x : dots) x = softcap * tanhf(x);
+    for (int e = 0; e < Count; ++e) dots[e] = softcap * accurate_tanh(dots[e]);
   }
 
   // Subtracting before scaling keeps huge scores exact.
@@ -59,7 +65,7 @@ struct RowResult {
       top = row_top;
       log2_sum = log2f(sum);
       lse = (top * unit + log2_sum) * kLn2;
-      normalizer = __fdividef(1, sum);
+      normalizer = hw::reciprocal(sum);
     }
     if (sink) add_sink(hw::read(sink), sum != 0);
   }
@@ -138,21 +144,19 @@ DEVICE void recompute_weights(float (&scores)[Count], const Scoring& scoring, Te
 // The product that writes `grads` is still running on entry, and the exponentials overlap it.
 template <int Count, class Terms>
 DEVICE void softmax_backward(float (&scores)[Count], float (&grads)[Count], const Scoring& scoring, Terms terms) {
-  if (scoring.softcap == 0) recompute_weights(scores, scoring, terms);
-  finish_products<0>(grads);
-#pragma unroll
-  for (int e = 0; e < Count; ++e) grads[e] -= terms(e).delta;
-  if (scoring.softcap != 0) {
-    const float inverse = __fdividef(1, scoring.softcap);
+  if (scoring.softcap != 0) {  // its slope needs the scores, so it is applied before they become weights
+    const float inverse = hw::reciprocal(scoring.softcap);
+    finish_products<0>(grads);
 #pragma unroll
     for (int e = 0; e < Count; ++e) {
-      const float tanh = scores[e] * inverse;  // -inf where hidden
-      grads[e] *= fmaxf(1 - tanh * tanh, 0);
+      const float tanh = scores[e] * inverse, delta = terms(e).delta;  // tanh is -inf where hidden
+      grads[e] = (grads[e] - delta) * fmaxf(1 - tanh * tanh, 0) + delta;
     }
-    recompute_weights(scores, scoring, terms);
   }
+  recompute_weights(scores, scoring, terms);
+  finish_products<0>(grads);
 #pragma unroll
-  for (int e = 0; e < Count; ++e) grads[e] *= scores[e];
+  for (int e = 0; e < Count; ++e) grads[e] = scores[e] * (grads[e] - terms(e).delta);
 }
 
 }  // namespace attnmask

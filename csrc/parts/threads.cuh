@@ -7,16 +7,27 @@ namespace attnmask {
 constexpr int kWarp = 32, kWarpgroup = 128;
 constexpr int kPartRows = 64;  // the rows of one wgmma; a tile is one to three such parts
 
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
 DEVICE int lane() { return hw::thread_index() % kWarp; }
 DEVICE int thread_in_group() { return hw::thread_index() % kWarpgroup; }
 
-// Tells the compiler that a value is the same in all lanes, so that branches on it keep descriptors uniform.
+// Tells the compiler that a value is the same in all lanes. It then keeps descriptors, and all else that follows
+// from the value, in the warp's uniform registers. It forgets where two paths through a tile join.
 DEVICE int uniform(int x) { return hw::shuffle(x, 0); }
 
-// A thread holds two rows of an accumulator: element `e` lies in `fragment_row(row_of(e))`, `fragment_column(e)`.
+template <class... Counters>
+DEVICE void keep_uniform(Counters&... counters) { ((counters = uniform(counters)), ...); }
+
+// A thread holds parts of two rows of an accumulator: element `e` lies in `row(row_of(e))` and `column(e)`.
 DEVICE constexpr int row_of(int e) { return e / 2 % 2; }
-DEVICE int fragment_row(int r) { return thread_in_group() / kWarp * 16 + lane() / 4 + 8 * r; }
-DEVICE int fragment_column(int e) { return lane() % 4 * 2 + e / 4 * 8 + e % 2; }
+
+struct Fragment {
+  int thread = thread_in_group();
+
+  DEVICE int row(int r) const { return thread / kWarp * 16 + thread % kWarp / 4 + 8 * r; }
+  DEVICE int column(int e) const { return thread % 4 * 2 + e / 4 * 8 + e % 2; }
+};
 
 // Over the four lanes that share a row.
 DEVICE float row_max(float x) {

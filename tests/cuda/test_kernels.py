@@ -11,7 +11,7 @@ from attnmask.cuda_backend.heuristics import FEW, LONG, SHORT
 from tests.cases import random_pairs, random_rules
 from tests.cuda.checks import check, inputs, use_card, use_tilings
 
-WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
 every_tiling = pytest.mark.parametrize("suits", [FEW, SHORT, LONG], ids=["few", "short", "long"])
 
 

@@ -22,7 +22,6 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
 using std::max;
 using std::min;
-inline float __fdividef(float a, float b) { return a / b; }
 
 namespace attnmask::hw {
 
@@ -52,6 +51,7 @@ int reduce(int x, const char* what, Combine combine) {
   return std::accumulate(all + 1, all + emulator::kWarp, int(all[0]), combine);
 }
 
+inline bool elect() { return emulator::exchange(0, "elect"), thread_index() % emulator::kWarp == 0; }
 inline int shuffle(int x, int lane) { return emulator::exchange(x, "shuffle")[lane]; }
 inline float shuffle_xor(float x, int lanes) {
   const uint64_t* all = emulator::exchange(std::bit_cast<uint32_t>(x), "shuffle_xor");
@@ -65,6 +65,9 @@ inline int warp_max(int x) { return reduce(x, "warp_max", [](int a, int b) { ret
 inline int warp_sum(int x) { return reduce(x, "warp_sum", [](int a, int b) { return a + b; }); }
 
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline float reciprocal(float x) { return 1 / x; }
+inline int opaque(int x) { return x; }
 
 inline uint32_t funnel_left(uint32_t low, uint32_t high, int shift) {
   return (uint64_t(high) << 32 | low) << min(uint32_t(shift), 32u) >> 32;
@@ -137,9 +140,9 @@ template <class T, Major A, Major B, int Count>
 void mma(float (&c)[Count], uint64_t a, uint64_t b, bool add) {
   emulator::mma({c, 2 * Count, kIsBFloat16<T>, add, nullptr, a, b, A == Major::MN, B == Major::MN});
 }
-template <class T, int Count>
-void mma(float (&c)[Count], const uint32_t* a, uint64_t b) {
-  emulator::mma({c, 2 * Count, kIsBFloat16<T>, true, a, 0, b, false, true});
+template <class T, int N>
+void mma(float* c, const uint32_t* a, uint64_t b) {
+  emulator::mma({c, N, kIsBFloat16<T>, true, a, 0, b, false, true});
 }
 using emulator::mma_begin;
 using emulator::mma_commit;
