@@ -29,7 +29,7 @@ def switch(model: nn.Module) -> Iterator[Undo]:
         if not attending:
             require_interface(root)
             continue
-        _unshare_configs(root, [module for module in unclaimed if _holds(module, root)])
+        yield _unshare_configs(root, model)
         for config in _configs_to_switch(root, attending):
             yield partial(_restore_implementation, config, config._attn_implementation)
             config._attn_implementation_internal = NAME
@@ -62,22 +62,27 @@ def _attending(model: nn.Module) -> set[nn.Module]:
     return {module for module in model.modules() if type(module) in classes}
 
 
-def _holds(module: nn.Module, root: PreTrainedModel) -> bool:
-    """Whether a module is a wrapper, such as PEFT's, that may keep the model's config too."""
-    return (
-        not isinstance(module, PreTrainedModel)
-        and vars(module).get("config") is root.config
-        and root in module.modules()
-    )
-
-
-def _unshare_configs(root: PreTrainedModel, wrappers: list[nn.Module]) -> None:
-    """Other models may use the same objects. The copies outlast `disable`, and so do later changes to them."""
+def _unshare_configs(root: PreTrainedModel, model: nn.Module) -> Undo:
+    """Gives the model copies of its configs, since other models may use the same objects."""
+    wrappers = [x for x in model.modules() if not isinstance(x, PreTrainedModel) and root in x.modules()]  # PEFT's
+    holders = [*root.modules(), *(x for x in wrappers if vars(x).get("config") is root.config)]
+    shared = [
+        (x, name, value) for x in holders for name, value in vars(x).items() if isinstance(value, PreTrainedConfig)
+    ]
     copies: dict[int, Any] = {}
-    for module in [*root.modules(), *wrappers]:
-        for name, value in vars(module).items():
-            if isinstance(value, PreTrainedConfig):
-                vars(module)[name] = copy.deepcopy(value, copies)
+    for module, name, config in shared:
+        vars(module)[name] = copy.deepcopy(config, copies)
+    return partial(_share_configs, shared)
+
+
+def _share_configs(shared: list[tuple[nn.Module, str, PreTrainedConfig]]) -> None:
+    """Copies that have changed, as by `resize_token_embeddings`, stay."""
+    pairs = {id(config): (config, getattr(module, name)) for module, name, config in shared}.values()
+    if all(
+        old.to_dict() == new.to_dict() and old._attn_implementation == new._attn_implementation for old, new in pairs
+    ):
+        for module, name, config in shared:
+            vars(module)[name] = config
 
 
 def _configs_to_switch(root: PreTrainedModel, attending: set[nn.Module]) -> list[PreTrainedConfig]:

@@ -13,7 +13,7 @@ from attnmask.integrations.transformers_models import FAMILY
 from attnmask.integrations.transformers_packing import running
 from attnmask.mask import Mask
 
-_UNSERVED = {
+UNSERVED = {
     "output_attentions": "attnmask never forms the attention weights, so output_attentions needs eager attention.",
     "indices": "attnmask does not serve attention over keys that an indexer selects.",
     "block_indices": "attnmask does not serve attention over blocks that an indexer selects.",
@@ -42,7 +42,7 @@ def attend(
             f"This {type(module).__name__} was switched through its config alone, where packed ids would be read as "
             "a plain mask. Call attnmask.enable(model)."
         )
-    for name, message in _UNSERVED.items():
+    for name, message in UNSERVED.items():
         if options.get(name) is not None and options[name] is not False:
             raise ValueError(message)
     bias = _as_logits(position_bias, query)
@@ -60,6 +60,8 @@ def attend(
     if mask is not None and mask.device != query.device:  # a model spread over several devices
         mask = mask.to(query.device)
     sinks = _as_logits(sinks if s_aux is None else s_aux, query)
+    if sinks is not None and sinks.dim() > 1:
+        raise ValueError(f"attnmask serves one sink for each head, and this model has {list(sinks.shape)}.")
     out = attention(query, key, value, mask, bias=bias, scale=scaling, softcap=softcap, sinks=sinks, dropout_p=dropout)
     return out.transpose(1, 2).contiguous(), None
 

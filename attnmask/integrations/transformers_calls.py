@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from attnmask.integrations import Undo, override
+from attnmask.integrations.transformers_attention import UNSERVED
 from attnmask.integrations.transformers_by_name import NAME
 from attnmask.integrations.transformers_inputs import Inputs, prepare, recount, refuse_packing
 from attnmask.integrations.transformers_models import FAMILY, TRAITS, Traits
@@ -57,6 +58,8 @@ class _Method:
             return stock(*args, **kwargs)
         if not traits.is_served:
             raise ValueError(f"{type(model).__name__} has no attention that attn_implementation={NAME!r} reaches.")
+        if kwargs.get("output_attentions", traits.text_config.output_attentions):  # not all pass it to their layers
+            raise ValueError(UNSERVED["output_attentions"])
         scope = running.scope = Scope(getattr(model, FAMILY), traits.text_config)
         try:
             if self.__name__ == "generate":
@@ -116,13 +119,17 @@ def _forward(
             raise ValueError("shift_labels cannot say that a prompt's last token predicts every branch. Pass labels.")
         labels = inputs.get("labels")
         if labels is not None:
-            inputs["labels"] = None
+            as_tuple = not (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
+            inputs.update(labels=None, return_dict=True)
     output = stock(*[inputs[name] for name in names], *args[len(names) :], **_without(inputs, names))
     if packing is None:
         return output
     if not scope.packing_applied:
         refuse(packing.is_packed, f"{type(model).__name__} builds its own mask, so it cannot take packed samples.")
-    return output if labels is None else _with_branched_loss(model, output, labels, packing, inputs)
+    if labels is None:
+        return output
+    output = _with_branched_loss(model, output, labels, packing, inputs)
+    return output.to_tuple() if as_tuple else output
 
 
 def _without(inputs: Inputs, names: tuple[str, ...]) -> Inputs:
@@ -131,8 +138,6 @@ def _without(inputs: Inputs, names: tuple[str, ...]) -> Inputs:
 
 def _with_branched_loss(model: Any, output: Any, labels: torch.Tensor, packing: Packing, inputs: Inputs) -> Any:
     """The logits of a prompt's last token serve the first label of every branch, which no shift can express."""
-    if isinstance(output, tuple):
-        raise ValueError("labels with branch_ids need return_dict=True.")
     logits = output.logits
     require_shape("labels", labels.shape, packing.live.shape)
     require_shape("logits", logits.shape[:2], packing.live.shape)

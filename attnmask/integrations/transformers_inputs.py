@@ -23,47 +23,51 @@ def prepare(inputs: Inputs, traits: Traits, scope: Scope, model_name: str) -> No
     reason = traits.refusal or _refusal(inputs, traits, tokens, past)
     if reason is not None or tokens is None:
         refuse_packing(inputs, f"{model_name} cannot take packed samples or branch_ids: {reason}.")
-        return
-    batch, length = tokens.shape[:2]
-    branches = inputs.pop("branch_ids", None)
-    if scope.dense is not None:
-        refuse_packing(
-            {**inputs, "branch_ids": branches}, "A 4D attention_mask is used as given: pass no other packing."
-        )
-        if mask.shape[:] == (batch, 1, length, length) and not isinstance(past, Tensor) and past == 0:
-            _renumber_and_cut(inputs, traits, packed.packing_of_pairs(scope.dense[1]), past)
-        return
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
-        refuse_packing({**inputs, "branch_ids": branches}, "Packing needs a [batch, length] attention_mask, or none.")
-        return
-    if isinstance(past, Tensor) or past > 0:
-        refuse_packing({**inputs, "attention_mask": None if mask is None else mask != 0}, _AFTER_CACHE)
-        _pop_samples(inputs, None)
-        samples = None
-        if mask is None and branches is None:
-            return
+    elif scope.dense is not None:
+        refuse_packing(inputs, "A 4D attention_mask is used as given, so no other packing can be added to it.")
+        batch, length = tokens.shape[:2]
+        if scope.dense[0].shape == (batch, 1, length, length) and not _may_be_cached(past):
+            _renumber_and_cut(inputs, traits, packed.packing_of_pairs(scope.dense[1]), tokens, past)
+    elif mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+        refuse_packing(inputs, "Packing needs a [batch, length] attention_mask, or none.")
+    elif mask is not None and not isinstance(past, Tensor) and mask.shape[1] != past + tokens.shape[1]:
+        refuse_packing(inputs, packed.coverage_message(mask.shape[1], past, tokens.shape[1]))
     else:
-        samples = _pop_samples(inputs, branches)
-    if mask is None:
+        scope.packing = _find_packing(inputs, scope, tokens, past)
+        if scope.packing is not None:
+            _renumber_and_cut(inputs, traits, scope.packing, tokens, past)
+
+
+def _find_packing(inputs: Inputs, scope: Scope, tokens: Tensor, past: int | Tensor) -> Packing | None:
+    mask, branches = inputs.get("attention_mask"), inputs.pop("branch_ids", None)
+    samples = _pop_samples(inputs, branches)
+    if _may_be_cached(past):
+        message = (
+            "After a cache, packed samples and branch_ids need an attention_mask that covers the cached tokens too."
+        )
+        if samples is not None:
+            refuse(packed.varies(samples), message + " Give the samples' ids in it.")
+        if mask is None and branches is not None:
+            raise ValueError(message)
+        samples = None
+    elif mask is None:
         # Given a mask, transformers does not search the positions for samples, which would stall the host.
-        width = length if branches is None else branches.shape[-1]
-        mask = inputs["attention_mask"] = scope.all_live = tokens.new_ones((batch, width), dtype=torch.bool)
-    if mask.dtype == torch.bool and samples is None and branches is None:
-        return
-    if mask.shape[1] < length or (not isinstance(past, Tensor) and mask.shape[1] < past + length):
-        return  # the mask function reports it, with the lengths that it sees
-    for name, ids in (("branch_ids", branches), ("The packing by seq_idx, cu_seq_lens or position_ids", samples)):
+        mask = inputs["attention_mask"] = scope.all_live = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    if mask is None or (mask.dtype == torch.bool and samples is None and branches is None):
+        return None
+    for name, ids in (("branch_ids", branches), ("seq_idx", samples)):
         if ids is not None:
             require_shape(name, ids.shape, mask.shape)
     if branches is not None and branches.is_floating_point():
         raise TypeError(f"branch_ids must be integer, got {branches.dtype}. Use .long().")
-    scope.packing = packed.packing_of_ids(*(x if x is None else x.to(tokens.device) for x in (mask, samples, branches)))
     if mask.dtype != torch.bool:
         inputs["attention_mask"] = (mask != 0).to(mask.dtype)
-    _renumber_and_cut(inputs, traits, scope.packing, past)
+    samples, branches = (ids if ids is None else ids.to(tokens.device) for ids in (samples, branches))
+    return packed.packing_of_ids(mask.to(tokens.device), samples, branches)
 
 
-_AFTER_CACHE = "After a cache, give packed samples as ids in an attention_mask that covers the cached tokens too."
+def _may_be_cached(past: int | Tensor) -> bool:
+    return isinstance(past, Tensor) or past > 0
 
 
 def refuse_packing(inputs: Inputs, message: str) -> None:
@@ -93,7 +97,7 @@ def _cached_length(inputs: Inputs) -> int | Tensor:
 def _refusal(inputs: Inputs, traits: Traits, tokens: Tensor | None, past: int | Tensor) -> str | None:
     if tokens is None:
         return "it was given no [batch, length] input_ids"
-    has_cache = isinstance(past, Tensor) or past > 0
+    has_cache = _may_be_cached(past)
     if traits.longest_row is not None and (has_cache or tokens.shape[1] > traits.longest_row):
         return f"it scales queries by their index in the row, so rows must hold at most {traits.longest_row} tokens"
     if inputs.get("position_ids") is None and (
@@ -128,9 +132,7 @@ def _pop_samples(inputs: Inputs, branches: Tensor | None) -> Tensor | None:
     return packed.samples_by_position(positions.expand(batch, -1), branches)
 
 
-def _renumber_and_cut(inputs: Inputs, traits: Traits, packing: Packing, past: int | Tensor) -> None:
-    tokens = _tokens(inputs)
-    assert tokens is not None
+def _renumber_and_cut(inputs: Inputs, traits: Traits, packing: Packing, tokens: Tensor, past: int | Tensor) -> None:
     new = (torch.arange(tokens.shape[1], device=packing.live.device) + past).clamp_max(packing.live.shape[1] - 1)
     if inputs.get("position_ids") is None and traits.numbering is not None:
         inputs["position_ids"] = _number(packing, traits.numbering, inputs.get("input_ids"), new)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnmask.integrations.transformers_closures import Closure, read
-from attnmask.integrations.transformers_packing import Packing, joint_ids, refuse, require, running
+from attnmask.integrations.transformers_packing import Packing, coverage_message, joint_ids, refuse, require, running
 from attnmask.mask import Mask
 from attnmask.positions import position_ids
 
@@ -46,6 +46,7 @@ class PlannedMask:
     def _touched(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(_TOUCHED)
 
+    __torch_function__: Any = classmethod(_touched)
     __getitem__ = __invert__ = __lt__ = __gt__ = __and__ = __or__ = _touched
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _touched
 
@@ -79,6 +80,9 @@ def plan_mask(
         rules["segment_ids"] = _at(segments, keys)
 
     form = read(mask_function)
+    if form is not None and form["causal"] and "blocks" not in form and form.get("window", 1) < 1:
+        # Qwen2-MoE asks for a window of no keys when it has no sliding layers.
+        rules["kv_lengths"], form = torch.zeros(1, dtype=torch.long, device=device), {"causal": True}
     if form is not None:
         if allow_is_bidirectional_skip and len(rules) == len(form) == 1 and not form["causal"]:
             return None
@@ -127,14 +131,10 @@ def _check_coverage(attention_mask: Tensor, q_offset: int | Tensor, q_length: in
     covered, needed = attention_mask.shape[1], q_offset + q_length
     if covered >= key_count:
         return
-    advice = "It must cover cached tokens too, and every token that an image was expanded to."
     if isinstance(needed, Tensor) and (not needed.is_cpu or torch.compiler.is_compiling()):
-        require((needed <= covered).all(), f"attention_mask is shorter than the cached and new tokens. {advice}")
+        require((needed <= covered).all(), "attention_mask must cover the cached tokens too, and every image token.")
     elif covered < needed:
-        raise ValueError(
-            f"attention_mask covers {covered} tokens but there are {int(needed)}: {int(q_offset)} cached and "
-            f"{q_length} new. {advice}"
-        )
+        raise ValueError(coverage_message(covered, int(q_offset), q_length))
 
 
 def _positions(packing: Packing) -> Tensor:

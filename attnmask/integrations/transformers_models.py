@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from attnmask.integrations.methods import uses
+
 FAMILY, TRAITS = "_attnmask_family", "_attnmask_traits"
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_MIXERS = re.compile(
-    "Mamba|Recurren|DeltaNet|LinearAttention|Lightning|ShortConv|Indexer|CrossAttention|N[Gg]ram|Pool$"
-)
+_MIXERS = re.compile("Mamba|Recurren|DeltaNet|LinearAttention|Lightning|ShortConv|Indexer|CrossAttention|N[Gg]ram|Blt")
 _ROW_HEADS = re.compile("SequenceClassification|MultipleChoice|QuestionAnswering|NextSentence|PreTraining|DoubleHeads")
-_COUNT_UNMASKED = {"opt", "biogpt"}
+_COUNT_UNMASKED = {"opt"}
 _COUNT_FROM_ONE = {"paligemma"}
 
 
@@ -44,7 +44,7 @@ def calls_interface(module: nn.Module) -> bool:
     """Whether the module looks its attention up by the name in its config."""
     classes = [cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and cls is not nn.Module]
     methods = [x for cls in classes if cls is not PreTrainedModel for x in vars(cls).values() if inspect.isfunction(x)]
-    return any("ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(method).__code__.co_names for method in methods)
+    return any(uses(method, "ALL_ATTENTION_FUNCTIONS") for method in methods)
 
 
 def traits_of(model: PreTrainedModel, attending: set[nn.Module]) -> Traits:
@@ -90,6 +90,8 @@ def _refusal(
 def _mixes_tokens(module: nn.Module) -> bool:
     if isinstance(module, nn.Conv1d):
         return module.kernel_size != (1,)
+    if getattr(module, "trigram_input", False):  # MobileBERT
+        return True
     return isinstance(module, nn.RNNBase) or _MIXERS.search(type(module).__name__) is not None
 
 
@@ -101,4 +103,7 @@ def _numbering(model: PreTrainedModel, modules: list[nn.Module]) -> Numbering | 
             padding_idx: Any = module.padding_idx
             return Numbering(origin=padding_idx + 1, skipped_token=padding_idx)
     kind = model.config.model_type
+    forwards = [type(part).forward for part in (model, *modules) if isinstance(part, PreTrainedModel)]
+    if kind not in _COUNT_UNMASKED and any(uses(forward, "cumsum") for forward in forwards):
+        return None  # it may count positions along its mask
     return Numbering(origin=int(kind in _COUNT_FROM_ONE), skips_masked=kind in _COUNT_UNMASKED)

@@ -157,3 +157,10 @@ def token_log_probs(
 def require_shape(name: str, shape: torch.Size, wanted: tuple[int, ...]) -> None:
     if tuple(shape) != tuple(wanted):
         raise ValueError(f"{name} covers {list(shape)} tokens but there are {list(wanted)}, as [batch, length].")
+
+
+def coverage_message(covered: int, cached: int, new: int) -> str:
+    return (
+        f"attention_mask covers {covered} tokens but there are {cached + new}: {cached} cached and {new} new. "
+        "It must cover cached tokens too, and every token that an image was expanded to."
+    )

@@ -1,0 +1,257 @@
+"""Packed rows give the logits, loss and gradients of their samples run apart."""
+
+import copy
+
+import pytest
+import torch
+
+import attnmask
+from tests.integrations.stock import DEVICE, OpCounts, assert_same, profiled_counts
+from tests.integrations.transformers_cases import (
+    PACKED,
+    PADDED,
+    assert_as_apart,
+    assert_same_values,
+    attnmask_runs,
+    cache_keyword,
+    results,
+    run_apart,
+    tiny,
+    tiny_pair,
+    tokens_like,
+    transformers,
+    with_images,
+)
+
+FLAT = torch.tensor([[1] * 3 + [2] * 6 + [3] + [4] * 4], device=DEVICE)
+
+
+def causal_pairs(ids):
+    return ((ids[:, :, None] == ids[:, None]) & (ids[:, None] != 0)).tril()[:, None]
+
+
+def additive(pairs):
+    return torch.zeros(pairs.shape, device=DEVICE).masked_fill(~pairs, torch.finfo(torch.float32).min)
+
+
+def flattened(tokens, ids, **options):
+    samples = [{"input_ids": tokens[ids == sample].tolist()} for sample in ids.unique()]
+    batch = transformers.DataCollatorWithFlattening(**options)(samples)
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+# Each way to say where the samples are: the ids that it can express, and the model's arguments.
+WAYS = {
+    "ids": (PACKED, lambda x, ids: {"attention_mask": ids}),
+    "float ids": (PACKED, lambda x, ids: {"attention_mask": ids.float()}),
+    "huge ids": (PACKED, lambda x, ids: {"attention_mask": ids * -(2**40)}),
+    "positions": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids)}),
+    "positions, no cache": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids), "use_cache": False}),
+    "collator": (FLAT, flattened),
+    "offsets": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_flash_attn_kwargs=True)),
+    "seq_idx": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_seq_idx=True)),
+    "seq_idx and padding": (PACKED, lambda x, ids: {"seq_idx": ids, "attention_mask": ids != 0}),
+    "4D bool": (PACKED, lambda x, ids: {"attention_mask": causal_pairs(ids)}),
+    "4D additive": (PACKED, lambda x, ids: {"attention_mask": additive(causal_pairs(ids))}),
+}
+
+
+def check_way(stock, model, way):
+    ids, describe = WAYS[way]
+    tokens = tokens_like(ids)
+    with attnmask_runs(dense=way.startswith("4D")) as counts:
+        output = model(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
+    assert counts["_pack" if way.startswith("4D") else "_plan"] == 1
+    assert_as_apart(stock, model, output, tokens, ids)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_each_way_to_pack(kind, way):
+    check_way(*tiny_pair(kind), way)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_pretrained_models(name):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
+    model = attnmask.enable(copy.deepcopy(stock.to(DEVICE)))
+    for way in ("ids", "positions", "collator", "4D bool", "4D additive"):
+        check_way(stock, model, way)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gemma2", {}),
+        ("gpt_oss", {}),
+        ("llama4_text", {"no_rope_layers": [1, 0]}),
+        ("opt", {}),
+        ("roberta", {"is_decoder": True}),
+    ],
+)
+def test_windows_chunks_and_positions_restart_in_each_sample(kind, options):
+    stock, model = tiny_pair(kind, **options)
+    tokens = tokens_like(PACKED)
+    with attnmask_runs():
+        output = model(tokens, attention_mask=PACKED, labels=tokens)
+    assert_as_apart(stock, model, output, tokens, PACKED)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "roberta"])
+def test_encoders_keep_each_samples_first_label(kind):
+    stock, model = tiny_pair(kind, "MaskedLM")
+    tokens, live = tokens_like(PACKED), PACKED != 0
+    tokens[0, 6] = model.config.pad_token_id  # which RoBERTa does not count
+    output = model(tokens, PACKED, labels=tokens.masked_fill(~live, -100))
+    logits = run_apart(stock, tokens, PACKED)[0][live]
+    assert_same_values(output.logits[live], logits)
+    assert_same_values(output.loss, torch.nn.functional.cross_entropy(logits, tokens[live]))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "llava"])
+def test_samples_with_images(kind):
+    ids = torch.tensor([[1] * 6 + [2] * 7 + [0]], device=DEVICE)
+    stock, model, inputs = with_images(kind, ids, [(0, 2), (0, 6)])
+    with attnmask_runs():
+        logits = model(**inputs, attention_mask=ids).logits
+    for image, sample in enumerate((slice(0, 6), slice(6, 13))):
+        alone = {name: x[image : image + 1] if name == "pixel_values" else x[:, sample] for name, x in inputs.items()}
+        assert_same_values(logits[:, sample], stock(**alone).logits)
+
+
+@pytest.mark.parametrize("mask", [PADDED, PADDED.bool(), causal_pairs(PADDED)], ids=["long", "bool", "4D"])
+@pytest.mark.parametrize("kind", ["gpt2", "opt"])
+def test_a_plain_mask_keeps_stocks_positions_and_labels(kind, mask):
+    stock, model = tiny_pair(kind)
+    stock.set_attn_implementation("sdpa")  # which also gives zeros to a query that sees nothing
+    tokens = tokens_like(PADDED)
+    inputs = {"attention_mask": mask, "labels": tokens}
+    if kind == "opt" and mask.dim() == 4:
+        inputs["position_ids"] = attnmask.position_ids(PADDED)
+    found, expected = (each(tokens, **inputs) for each in (model, stock))
+    assert_same(results(model, found.logits, found.loss), results(stock, expected.logits, expected.loss))
+
+
+def test_other_4d_masks_are_used_as_given():
+    stock, model = tiny_pair("gpt2")
+    tokens = tokens_like(PADDED)
+    pairs = (torch.rand(3, 1, 14, 14, device=DEVICE) < 0.5) | torch.eye(14, dtype=torch.bool, device=DEVICE)
+    mask = additive(pairs) + torch.randn(3, 4, 14, 14, device=DEVICE)
+    assert_same_values(model(tokens, attention_mask=mask).logits, stock(tokens, attention_mask=mask).logits)
+    found, expected = model(tokens, attention_mask=pairs), stock(tokens, attention_mask=additive(pairs))
+    assert_same_values(found.logits, expected.logits)
+    with pytest.raises(TypeError, match=r"use \.bool\(\)"):
+        model(tokens, attention_mask=pairs.long())
+
+
+def test_embeddings_and_shifted_labels():
+    stock, model = tiny_pair("gpt2")
+    tokens = tokens_like(PACKED)
+    shifted = torch.nn.functional.pad(tokens, (-1, 1), value=-100)
+    embeddings = model.get_input_embeddings()(tokens)
+    output = model(inputs_embeds=embeddings, attention_mask=PACKED, labels=tokens, shift_labels=shifted)
+    assert_as_apart(stock, model, output, tokens, PACKED)
+
+
+def test_the_router_loss_weighs_samples_alike():
+    stock, model = tiny_pair("mixtral", output_router_logits=True)
+    ids = torch.tensor([[1] * 7 + [5] * 7], device=DEVICE)
+    tokens = tokens_like(ids)
+    assert_same_values(model(tokens, attention_mask=ids).aux_loss, stock(tokens.view(2, 7)).aux_loss)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+@torch.no_grad()
+def test_ids_continue_a_cache(kind, static):
+    stock, model = tiny_pair(kind)
+    tokens = tokens_like(PACKED)
+    cache = transformers.StaticCache(model.config, 20) if static else transformers.DynamicCache(config=model.config)
+    steps = [
+        model(tokens[:, first:last], attention_mask=PACKED[:, :last], **{cache_keyword(model): cache}).logits
+        for first, last in ((0, 7), (7, 8), (8, 14))
+    ]
+    assert_same_values(torch.cat(steps, 1)[PACKED != 0], run_apart(stock, tokens, PACKED)[0][PACKED != 0])
+
+
+def test_restarting_positions_after_a_cache_are_refused():
+    _, model = tiny_pair("llama")
+    tokens = tokens_like(FLAT)
+    cache = {cache_keyword(model): model(tokens)[1]}
+    with pytest.raises(ValueError, match="After a cache"):
+        model(tokens, position_ids=attnmask.position_ids(FLAT), **cache)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "options", "reason"),
+    [
+        ("lfm2", "CausalLM", {"layer_types": ["conv", "full_attention"]}, "mix tokens outside attention"),
+        ("falcon_h1", "CausalLM", {}, "mix tokens outside attention"),
+        ("mobilebert", "MaskedLM", {}, "mix tokens outside attention"),
+        ("t5", "Seq2SeqLM", {}, "cross-attention"),
+        ("llama", "SequenceClassification", {}, "one result for a whole row"),
+        ("bart", "CausalLM", {}, "position_ids"),
+        ("llama4_text", "CausalLM", {"floor_scale": 8}, "at most 7 tokens"),
+    ],
+)
+@pytest.mark.parametrize("way", ["ids", "positions", "offsets", "seq_idx"])
+def test_models_that_cannot_keep_samples_apart_refuse_them(kind, head, options, reason, way):
+    model = attnmask.enable(tiny(kind, head, **options))
+    ids, describe = WAYS[way]
+    tokens = tokens_like(ids)
+    with pytest.raises(ValueError, match=f"cannot take packed samples.*{reason}"):
+        model(**{"input_ids": tokens, **describe(tokens, ids)})
+
+
+@pytest.mark.parametrize("way", [*WAYS, "padded", "no mask"])
+def test_no_value_reaches_the_host(way):
+    """Meta tensors have no values to read. transformers may skip its reads for them, so ops are counted too."""
+    ids, describe = WAYS.get(way, (PADDED, lambda x, ids: {"attention_mask": ids} if way == "padded" else {}))
+    tokens = tokens_like(ids)
+    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False, **describe(tokens, ids)}
+    model = attnmask.enable(tiny("llama4_text", no_rope_layers=[1, 0], num_hidden_layers=2))
+    with OpCounts() as ops:
+        # Two offset tensors are compared, and the CPU reads that result at once.
+        model(**inputs | ({"cu_seq_lens_k": inputs["cu_seq_lens_q"]} if way == "offsets" else {}))
+    assert not {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"} & set(ops.counts)
+    model.to("meta")(**{name: x.to("meta") if torch.is_tensor(x) else x for name, x in inputs.items()})
+
+
+def test_each_kind_of_layer_is_planned_once_even_when_recomputed():
+    model = attnmask.enable(tiny("gemma2", num_hidden_layers=4, layer_types=None)).train()
+    model.gradient_checkpointing_enable()
+    tokens = tokens_like(PACKED)
+    with attnmask_runs() as counts:
+        model(tokens, attention_mask=PACKED, labels=tokens).loss.backward()
+    assert (counts["_plan"], counts["_fwd"], counts["_bwd"]) == (2, 8, 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way", "checkpointed", "backend"),
+    [
+        ("llama", "ids", False, "aot_eager"),
+        pytest.param("llama", "ids", False, "inductor", marks=pytest.mark.slow),
+        pytest.param("llama", "ids", True, "aot_eager", marks=pytest.mark.slow),
+        pytest.param("llama", "collator", False, "aot_eager", marks=pytest.mark.slow),
+        pytest.param("gpt2", "4D additive", True, "aot_eager", marks=pytest.mark.slow),
+        pytest.param("gemma2", "ids", False, "aot_eager", marks=pytest.mark.slow),
+        pytest.param("llama4_text", "ids", False, "aot_eager", marks=pytest.mark.slow),
+    ],
+)
+def test_compiles_whole(kind, way, checkpointed, backend):
+    torch.compiler.reset()
+    dropouts = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) if kind == "gpt2" else {}
+    stock, model = tiny_pair(kind, use_cache=False, **dropouts)
+    if checkpointed:
+        model.train().gradient_checkpointing_enable()
+        model.disable_input_require_grads()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    ids, describe = WAYS[way]
+    tokens = tokens_like(ids)
+    compiled(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
+    ids = ids.flip(1) if way != "collator" else 5 - ids.flip(1)
+    with torch.compiler.set_stance("fail_on_recompile"), profiled_counts() as counts:
+        output = compiled(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
+    assert counts["_fwd"] == 2 and bool(counts["_pack"]) == way.startswith("4D")
+    assert_as_apart(stock, model, output, tokens, ids)
