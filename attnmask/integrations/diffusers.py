@@ -1,0 +1,105 @@
+"""diffusers: each attention module keeps its processor, and the SDPA calls that it makes go to attnmask.
+
+So norms, rotary embeddings, residuals, LoRA and IP-Adapter stay diffusers' own code, as does a processor set later.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from diffusers.hooks.layer_skip import AttentionProcessorSkipHook
+from diffusers.models import attention_processor as processors
+from diffusers.models.attention import AttentionModuleMixin
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from torch import Tensor, nn
+
+from attnmask.errors import key_length_error
+from attnmask.integrations import Undo, unclaimed_modules
+from attnmask.integrations.methods import RedirectSdpa, redirect_sdpa, replace, uses
+
+
+class ScaledProcessor(processors.AttnProcessor2_0):
+    """Stands in for a processor that computes the same without SDPA. Unlike its base, it follows `attn.scale`."""
+
+
+_WITH_PROCESSOR = (processors.Attention, processors.MochiAttention, AttentionModuleMixin)
+_WITHOUT_SDPA = (processors.AttnProcessor, processors.SlicedAttnProcessor, processors.XFormersAttnProcessor)
+# These view the prepared mask as [batch, heads, queries, keys] and do nothing else with it.
+_VIEW_MASK_AS_4D = (
+    ScaledProcessor,
+    processors.AttnProcessor2_0,
+    processors.FusedAttnProcessor2_0,
+    processors.IPAdapterAttnProcessor2_0,
+)
+_SDPA_BACKENDS = ("native", "_native_math", "_native_efficient", "_native_flash", "_native_cudnn")
+
+
+def switch(model: nn.Module) -> Iterator[Undo]:
+    modules = [module for module in unclaimed_modules(model) if _is_attention(module)]
+    if not any(_reaches_sdpa(module) or _can_stand_in(module) for module in modules):
+        return
+    for module in modules:
+        _require_sdpa_backend(module)
+        if _can_stand_in(module):
+            yield partial(_restore_processor, module, module.processor)
+            module.set_processor(ScaledProcessor())  # type: ignore[operator]
+        if isinstance(module, processors.Attention):
+            yield replace(module, "prepare_attention_mask", _prepare_mask)
+        yield redirect_sdpa(module, _redirect)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    if isinstance(module, _WITH_PROCESSOR):
+        return True
+    return type(module).__module__.startswith("diffusers.") and _reaches_sdpa(module)
+
+
+def _reaches_sdpa(module: nn.Module) -> bool:
+    code = type(module.processor).__call__ if hasattr(module, "processor") else type(module).forward
+    return uses(code, "scaled_dot_product_attention") or uses(code, "dispatch_attention_fn")
+
+
+def _can_stand_in(module: Any) -> bool:
+    if type(getattr(module, "processor", None)) not in _WITHOUT_SDPA:
+        return False
+    return module.norm_q is None and module.norm_k is None  # which those processors skip
+
+
+def _restore_processor(module: Any, processor: object) -> None:
+    if isinstance(module.processor, ScaledProcessor):
+        module.set_processor(processor)
+
+
+def _redirect(module: Any) -> AbstractContextManager[Any]:
+    hooks = module._diffusers_hook.hooks.values() if hasattr(module, "_diffusers_hook") else ()
+    if any(isinstance(hook, AttentionProcessorSkipHook) for hook in hooks):
+        return nullcontext()  # perturbed-attention guidance must itself see the SDPA call, in order to drop it
+    _require_sdpa_backend(module)
+    return RedirectSdpa(module.scale if isinstance(getattr(module, "processor", None), ScaledProcessor) else None)
+
+
+def _require_sdpa_backend(module: nn.Module) -> None:
+    processor: Any = getattr(module, "processor", None)
+    if not hasattr(type(processor), "_attention_backend") or type(processor)._attention_backend is not None:
+        return  # it has no backends, or is written for one, as FlexAttention's processors are
+    if getattr(processor, "_parallel_config", None) is not None:
+        raise ValueError("attnmask cannot serve a model under diffusers' context parallelism. Use one or the other.")
+    backend = processor._attention_backend or _AttentionBackendRegistry._active_backend
+    if backend not in _SDPA_BACKENDS:
+        raise ValueError(
+            f"This model is set to diffusers' {getattr(backend, 'value', backend)!r} attention backend, which would "
+            "run in place of attnmask. Call model.set_attention_backend('native'), or attnmask.disable(model)."
+        )
+
+
+def _prepare_mask(
+    attn: Any, attention_mask: Tensor | None, target_length: int, batch_size: int, out_dim: int = 3
+) -> Tensor | None:
+    """As diffusers' method, which copies the mask for each head and pads one of the wrong length."""
+    if attention_mask is not None and type(attn.processor) in _VIEW_MASK_AS_4D:
+        if attention_mask.shape[-1] != target_length:
+            raise key_length_error("attention_mask", attention_mask.shape[-1], target_length)
+        if attention_mask.shape[0] == batch_size:
+            return attention_mask.reshape(batch_size, 1, -1, target_length).expand(-1, attn.heads, -1, -1)
+    return type(attn).prepare_attention_mask(attn, attention_mask, target_length, batch_size, out_dim)
