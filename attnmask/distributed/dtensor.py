@@ -83,7 +83,8 @@ def _from_local(
 
 
 def _memory_order(x: Tensor, axes: int) -> list[int]:
-    return sorted(range(axes), key=lambda axis: -x.stride(axis))
+    strides = x.stride()
+    return sorted(range(axes), key=lambda axis: -strides[axis])
 
 
 def _work_axis(placement: Placement) -> int | None:
@@ -100,25 +101,26 @@ def attend_sharded(call: Call) -> tuple[Tensor, Tensor]:
 @torch.compiler.allow_in_graph
 def _attend_sharded(*args: Any) -> tuple[Tensor, Tensor]:
     call = Call(*args)
-    q = call.q
-    assert isinstance(q, DTensor)
+    q, k, v = call[:3]
+    if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
+        raise TypeError("q is a DTensor, so k and v must be too. Wrap them with DTensor.from_local.")
     _check_meshes(call, q.device_mesh)
     if torch._guards.TracingContext.try_get() is not None:
         _cache_graphs_by_rank()
     division = _Division(q)
-    operands = {
+    operands: dict[str, Any] = {
         name: _local_operand(division, name, getattr(call, name)) for name in (*HEAD_AXES, "q_index", "k_index")
     }
     local_call = call._replace(
         q=division.local(q, _BATCH, _HEADS),
-        k=_local_kv(division, call.k),
-        v=_local_kv(division, call.v),
+        k=_local_kv(division, k),
+        v=_local_kv(division, v),
         seed=_local_seed(division, call.seed),
         **operands,
     )
     out, stats = ops.attend(local_call)
     batch, heads, q_len, _ = q.shape
-    out = division.whole(out, (batch, heads, q_len, call.v.shape[3]), [*_memory_order(q, 3), 3])
+    out = division.whole(out, (batch, heads, q_len, v.shape[3]), [*_memory_order(q, 3), 3])
     stats = division.whole(stats, (batch, heads, STAT_ROWS, q_len), [0, 1, 2, 3])
     if Shard(_TOKENS) in q.placements:
         out, stats = (_by_tokens(x, q, axis) for x, axis in ((out, 2), (stats, 3)))
@@ -136,8 +138,6 @@ def _check_meshes(call: Call, mesh: DeviceMesh) -> None:
     for name, x in call._asdict().items():
         if isinstance(x, DTensor) and x.device_mesh != mesh:
             raise ValueError(f"{name} is on {x.device_mesh} but q is on {mesh}. Put them on one mesh.")
-    if not (isinstance(call.k, DTensor) and isinstance(call.v, DTensor)):
-        raise TypeError("q is a DTensor, so k and v must be too. Wrap them with DTensor.from_local.")
 
 
 def _local_operand(division: _Division, name: str, x: Tensor | None) -> Tensor | None:
@@ -153,10 +153,12 @@ def _local_operand(division: _Division, name: str, x: Tensor | None) -> Tensor |
     return local
 
 
-def _local_kv(division: _Division, kv: Tensor) -> Tensor:
+def _local_kv(division: _Division, kv: DTensor) -> Tensor:
     heads, kv_heads = division.sizes[_HEADS], kv.shape[_HEADS]
     if heads == kv_heads or kv_heads % math.prod(ranks for ranks, _ in division.splits(_HEADS)) == 0:
         return division.local(kv, _BATCH, _HEADS)
+    # `int` fixes the head counts in a trace: torch 2.11 cannot compile an uneven reduce-scatter over a dynamic size.
+    heads, kv_heads, _ = int(heads), int(kv_heads), int(kv._local_tensor.shape[_HEADS])
     return kv_heads_for(division.local(kv, _BATCH, None), heads // kv_heads, *division.span(_HEADS))
 
 
