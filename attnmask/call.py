@@ -77,9 +77,13 @@ class Saved(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """A backend's results. Those not needed may be None; q, k and v come from `torch.empty_like`."""
+    """A backend's results. Those not needed may be None; q, k and v come from `torch.empty_like`.
 
-    # [B, Hq, Lq], in the dtype of `stats`: `sum(out * grad_out) - grad_lse`, the sum being 0 for a dead query.
+    A logit's gradient is `weight * (grad_out . v - delta)`. Where one key has all the weight (LOG2_SUM is 0), that
+    product and the `out . grad_out` in delta are equal, and a backend drops both: their difference is only rounding.
+    """
+
+    # [B, Hq, Lq], in the dtype of `stats`: `out . grad_out - grad_lse`. Anything for a query that sees no key.
     delta: Tensor
     q: Tensor | None = None
     k: Tensor | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnmask.call import LSE, Call, Needs, Saved, accumulator_dtype
+from attnmask.call import LOG2_SUM, LSE, Call, Needs, Saved, accumulator_dtype
 from attnmask.limits import check_sizes
 
 BACKENDS = ("cuda", "triton", "torch")
@@ -106,18 +106,17 @@ def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
     delta, *found = _backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)
     found.append(None)
     if needs.sinks or row_bias:
-        to_sinks = torch.zeros_like(delta) if call.sinks is None else _sink_gradient_by_row(call.sinks, stats, delta)
+        empty = stats[:, :, LOG2_SUM] == torch.inf
+        to_lse = torch.zeros_like(delta) if grad_lse is None else grad_lse
+        to_sinks = torch.zeros_like(delta)
         if call.sinks is not None:
+            lse, sinks = stats[:, :, LSE], call.sinks[:, None]
+            to_sinks = ((sinks - lse).exp() * to_lse.where(empty, -delta)).where(sinks != -torch.inf, 0)
             found[5] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
         if call.bias is not None and row_bias:
-            by_row = (-to_sinks if grad_lse is None else grad_lse - to_sinks).where(stats[:, :, LSE] > -torch.inf, 0)
-            found[3] = by_row[..., None].sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
+            by_row = (to_lse - to_sinks).masked_fill(empty, 0)[..., None]
+            found[3] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
     return [gradient for gradient, needed in zip(found, needs, strict=True) if needed]
-
-
-def _sink_gradient_by_row(sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
-    lse = stats[:, :, LSE]
-    return ((sinks[:, None] - lse).exp() * -delta).where(lse != -torch.inf, 0)
 
 
 def _check_table_indices(table: Tensor, q_index: Tensor | None, k_index: Tensor | None) -> None:

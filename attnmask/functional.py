@@ -38,7 +38,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # with `dynamic=True`, a float default would make Dynamo trace twice
     return_lse: bool = False,
     backend: str | None = None,
     **rules: Any,

@@ -1,7 +1,7 @@
 """`Mask`: rules or dense pairs, planned once and used in any number of calls."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -252,19 +252,14 @@ def _rules_beside_pairs(
     return checked._replace(batch=common_batch(batches, rules.get("repeat_batch", False)))
 
 
-def _flatten(mask: Mask) -> tuple[list[Tensor], list[bool]]:
-    return mask.plan, [mask._repeat_batch, mask._any_q_len]
-
-
-def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Tensor]], list[bool]]:
-    tensors, flags = _flatten(mask)
-    return [(pytree.GetAttrKey(f"_plan.{name}"), x) for name, x in zip(Plan._fields, tensors, strict=False)], flags
+def _flags(mask: Mask) -> list[bool]:
+    return [mask._repeat_batch, mask._any_q_len]
 
 
 pytree.register_pytree_node(
     Mask,
-    _flatten,
-    lambda tensors, flags: Mask._from_plan(tensors, *flags),
+    lambda mask: ([mask.plan], _flags(mask)),
+    lambda children, flags: Mask._from_plan(next(iter(children)), *flags),
     serialized_type_name="attnmask.Mask",
-    flatten_with_keys_fn=_flatten_with_keys,
+    flatten_with_keys_fn=lambda mask: ([(cast(pytree.KeyEntry, pytree.GetAttrKey("plan")), mask.plan)], _flags(mask)),
 )

@@ -93,3 +93,19 @@ def attention(
     if dropout is not None:
         weights = weights * dropout
     return weights.to(dtype) @ v, scores.logsumexp(3).masked_fill(empty[..., 0], -torch.inf)
+
+
+def share_of_tolerance(found: Tensor, plain: Tensor, truth: Tensor, least_scale: float = 0.0) -> float:
+    """The largest error as a share of what is promised: twice plain PyTorch's, plus four ulps of the largest value.
+
+    Where a result is a sum that cancels, `least_scale` is the size of its terms. NaN if `found` holds one.
+    """
+    truth = truth.detach().cpu().double()
+    finite = truth.isfinite()
+    if not torch.equal(found.detach().cpu().double()[~finite], truth[~finite]):
+        return torch.inf
+    if not finite.any():
+        return 0.0
+    error, plain_error = ((x.detach().cpu().double() - truth)[finite].abs().max().item() for x in (found, plain))
+    scale = max(truth[finite].abs().max().item(), least_scale)
+    return error and error / (2 * plain_error + 4 * torch.finfo(found.dtype).eps * scale + 1e-300)

@@ -179,7 +179,7 @@ def _integer(name: str, value: int) -> int:
 
 
 def _saturate(value: int) -> int:
-    return torch.sym_max(torch.sym_min(value, FAR), -FAR)
+    return max(min(value, FAR), -FAR)
 
 
 def _pad_id(pad_id: int) -> int:

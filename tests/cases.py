@@ -1,11 +1,17 @@
 """Seeded random masks and calls. A failing seed is a whole bug report."""
 
+import os
 import random
 
 import torch
 
 # Both sides of the edges of words and tiles.
 LENGTHS = [1, 2, 5, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65, 97, 127, 128, 129, 150]
+
+
+def seeds(count):
+    """The first `count`, or for a long run the range in ATTNMASK_SEEDS, such as "0:2000"."""
+    return range(*map(int, os.environ.get("ATTNMASK_SEEDS", str(count)).split(":")))
 
 
 def random_ids(rng, batch, length):

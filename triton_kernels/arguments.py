@@ -98,6 +98,7 @@ class Layout(NamedTuple):
     dk: Strides | None = None
     dv: Strides | None = None
     sharing: Sharing | None = None
+    end: None = None  # Triton 3.6 loses the constants of nested tuples unless one of the outer tuple's follows them
 
 
 class Config(NamedTuple):

@@ -12,7 +12,7 @@ from attnmask.triton_kernels.launch import Strides
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.walk import Step, Tile
 
-# A query's TOP, delta, LOG2_SUM and delta for the sinks lie side by side, so that one load a row fetches them.
+# A query's TOP, LOG2_SUM, `spread` and delta lie side by side, so that one load a row fetches them.
 RECORD_SIZE = tl.constexpr(4)
 
 
@@ -21,6 +21,7 @@ class Queries(NamedTuple):
     grad_out: Any
     top: Any
     log2_sum: Any
+    spread: Any  # 0 where one key has all the weight, else 1: see `Gradients`
     delta: Any
 
 
@@ -44,24 +45,24 @@ def load_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Q
         delta += tl.sum(out[part].to(tl.float32) * grad_out[part].to(tl.float32), 1)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
     top, log2_sum = tl.load(stats + TOP * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, INF)
+    spread = (log2_sum != 0).to(tl.float32)
+    delta *= spread
+    if at.grad_lse is not None:
+        delta -= tl.load(at.grad_lse + scores.query_offsets(layout, rows), rows.exists, 0.0)
     delta = tl.where(log2_sum == INF, 0.0, delta)
-    whole_delta = delta
-    if at.grad_lse is not None:  # where the query sees no key it may be NaN, and only a sink has a use for it
-        whole_delta -= tl.load(at.grad_lse + scores.query_offsets(layout, rows), rows.exists, 0.0)
-        delta = tl.where(log2_sum == INF, 0.0, whole_delta)
-    record = tl.join(tl.join(top, log2_sum), tl.join(delta, whole_delta)).reshape(rows.token.shape[0], RECORD_SIZE)
+    record = tl.join(tl.join(top, spread), tl.join(log2_sum, delta)).reshape(rows.token.shape[0], RECORD_SIZE)
     tl.store(_records(at, layout, rows), record, rows.exists[:, None])
-    return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, delta)
+    return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, spread, delta)
 
 
 @triton.jit
 def load_recorded_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Queries:
     record = tl.load(_records(at, layout, rows), rows.live[:, None], 0.0)
-    stats, deltas = tl.split(record.reshape(rows.token.shape[0], 2, 2))
-    top, log2_sum = tl.split(stats)
-    delta, _ = tl.split(deltas)
+    even, odd = tl.split(record.reshape(rows.token.shape[0], 2, 2))
+    top, spread = tl.split(even)
+    log2_sum, delta = tl.split(odd)
     grad_out = operands.load(at.grad_out, layout.grad_out, rows, C.V_DIM)
-    return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, delta)
+    return Queries(operands.load(at.q, layout.q, rows, C.DIM), grad_out, top, log2_sum, spread, delta)
 
 
 @triton.jit
@@ -94,13 +95,16 @@ def pair_gradients(
     score, slope = scores.score(_products(queries.q, keys.k, C), bias, at, layout, tile, step, TESTED, C)
     lead = score - scores.by_query(queries.top, C)
     if at.q.dtype.element_ty == tl.float32 or not C.RAW:
-        lead = tl.minimum(lead, 0.0, tl.PropagateNan.ALL)  # a huge score may round above the forward pass's maximum
+        # A huge score may round otherwise than in the forward pass. No weight exceeds the largest, and a key that
+        # had all the weight still has: the others lay at least 24 powers of two below it.
+        nearly_top = (queries.spread - 1) * (12 / layout.number.unit)
+        lead = tl.where(lead > scores.by_query(nearly_top, C), 0.0, lead)
     weights = tl.exp2(lead * layout.number.unit - scores.by_query(queries.log2_sum, C))
     used, grad_weights = weights, _products(queries.grad_out, keys.v, C)
     if at.seed is not None:
         factor = tl.where(scores.kept(at, layout, tile, step, C), layout.number.keep_scale, 0.0)
         used, grad_weights = weights * factor, grad_weights * factor
-    grad_logits = weights * (grad_weights - scores.by_query(queries.delta, C))
+    grad_logits = weights * (grad_weights * scores.by_query(queries.spread, C) - scores.by_query(queries.delta, C))
     return used, grad_logits, grad_logits * slope if C.SOFTCAP else grad_logits
 
 
@@ -189,6 +193,7 @@ class PartialsLayout(NamedTuple):
     length: int
     splits: int
     group: int
+    end: None = None  # as in `Layout`
 
 
 class PartialsConfig(NamedTuple):

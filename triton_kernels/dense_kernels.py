@@ -35,19 +35,18 @@ class PackLayout(NamedTuple):
 @triton.jit
 def pack(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
     """One word of queries by `PACKED_WORDS` words of keys, as `[query, word, bit]`."""
-    q_len, kv_len, strides = layout.q_len, layout.kv_len, layout.pairs
+    q_len, kv_len = layout.q_len, layout.kv_len
     query_words, key_words = tl.cdiv(q_len, WORD), tl.cdiv(kv_len, WORD)
     across = tl.cdiv(key_words, PACKED_WORDS)
     word = tl.program_id(0) % across * PACKED_WORDS + tl.arange(0, PACKED_WORDS)
     query_word, row = tl.program_id(0) // across % query_words, (tl.program_id(0) // across // query_words).to(tl.int64)
     batch, bit = row // layout.heads, tl.arange(0, WORD)
     i, j = query_word * WORD + bit, word[:, None] * WORD + bit[None, :]
-    is_query, is_key = i < q_len, j < kv_len // strides.unit * strides.unit
+    is_query, is_key = i < q_len, j < kv_len // layout.pairs.unit * layout.pairs.unit
 
-    rows = row_addresses(
-        at.pairs, strides, Rows(batch % layout.pair_batch, row % layout.heads, i * 0, i, is_query, is_query)
-    )
-    columns = offsets(j, strides.column, strides)
+    place = Rows(batch % layout.pair_batch, row % layout.heads, i * 0, i, is_query, is_query)
+    rows = row_addresses(at.pairs, layout.pairs, place)
+    columns = offsets(j, layout.pairs.column, layout.pairs)
     allowed = tl.load(rows[:, None, None] + columns[None], is_query[:, None, None] & is_key[None], 0) != 0
     if FIELDS > 0:
         queries, keys = at.queries + batch * FIELDS * q_len + i, at.keys + batch * FIELDS * kv_len + j

@@ -33,7 +33,10 @@ def card(device: torch.device) -> Card:
 
 
 class Strides(NamedTuple):
-    """The first three count units of `unit` elements, which tells the compiler how wide a load may be."""
+    """The first three count units of `unit` elements, which tells the compiler how wide a load may be.
+
+    In a kernel, pass these on but never assign them: an assignment turns the constants into run-time values.
+    """
 
     batch: Int64
     head: Int64

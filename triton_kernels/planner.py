@@ -17,7 +17,7 @@ def plan_rules(rules: Rules, queries: Tensor, keys: Tensor) -> None:
     if rules.block_starts is not None:
         rules = rules._replace(block_starts=rules.block_starts.bool().cumsum(1, dtype=torch.int32).contiguous())
     tensors = rules[:_RULE_TENSORS]
-    launches, table_size = prepared(_prepare_rules, tensors, rules[_RULE_TENSORS:] + (queries.device,), rules)
+    launches, table_size = prepared(_prepare_rules, tensors, (*rules[_RULE_TENSORS:], queries.device), rules)
     at = rule_kernels.RulePointers(*tensors, queries.new_zeros(table_size) if table_size else None, queries, keys)
     for launch in launches:
         launch(at, queries.device)

@@ -4,7 +4,7 @@ Ids put tokens into *groups*: a key into one, a query into its segment's and, if
 The first kernel records where each group's keys and queries begin and end, in a hash table keyed by whole ids. The
 second narrows what positions allow each token to its groups' extent on the other side.
 
-A *member* numbers one such membership: the keys, then the queries in their segments, then the queries in their branches.
+A *member* numbers one such membership: first the keys, then the queries in their segments, then in their branches.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnmask.triton_kernels.integers import clip, count_up_to, mix
 from attnmask.triton_kernels.constants import ALT, DEAD, FAR, HI, LO, SOLID, TAG
+from attnmask.triton_kernels.integers import clip, count_up_to, mix
 from attnmask.triton_kernels.launch import Int64
 
 BLOCK, SCAN = tl.constexpr(128), tl.constexpr(32)

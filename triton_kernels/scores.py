@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.integers import mix, shift_right
 from attnmask.triton_kernels.constants import DRAW_BITS, INF, LOG2_E, MIX_A, MIX_B
+from attnmask.triton_kernels.integers import mix, shift_right
+from attnmask.triton_kernels.launch import Strides
 from attnmask.triton_kernels.operands import Rows, offsets, row_addresses
 from attnmask.triton_kernels.walk import Step, Tile, hide
 
@@ -49,23 +50,29 @@ def _widen(bias: tl.tensor, HIDES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_dense_bias(
+    base: tl.tensor, strides: Strides, layout: Layout, queries: Rows, keys: Rows, step: Step, C: tl.constexpr
+) -> tl.tensor:
+    # Rounding to whole vectors changes neither a step's start nor the length, but shows the compiler their alignment.
+    key = keys.token if C.BY_KEY else step.first // strides.unit * strides.unit + tl.arange(0, C.STREAMED)
+    inside = key < layout.size.kv_len // strides.unit * strides.unit
+    column = offsets(key, strides.column, strides)
+    if C.KEY_BIAS:
+        row = base + (queries.batch * strides.batch + queries.head * strides.head) * strides.unit
+        bias = by_key(tl.load(row + column, inside, 0.0), C)
+    else:
+        address = by_query(row_addresses(base, strides, queries), C) + by_key(column, C)
+        bias = tl.load(address, by_key(inside, C) & by_query(queries.exists, C), 0.0)
+    return bias
+
+
+@triton.jit
 def load_bias(at: Pointers, layout: Layout, tile: Tile, step: Step, C: tl.constexpr) -> tl.tensor:
     """The sum of the call's biases in fp32, broadcastable to the tile; 0 if it has none."""
     queries, keys = sides(tile, step, C)
     total = tl.zeros([1, 1], tl.float32)
     if at.bias is not None:
-        key, strides = keys.token, layout.bias
-        if not C.BY_KEY:  # a step starts on a whole vector, and this lets the compiler see it
-            key = step.first // strides.unit * strides.unit + tl.arange(0, C.STREAMED)
-        inside = key < layout.size.kv_len // strides.unit * strides.unit
-        column = offsets(key, strides.column, strides)
-        if C.KEY_BIAS:
-            row = at.bias + (queries.batch * strides.batch + queries.head * strides.head) * strides.unit
-            bias = by_key(tl.load(row + column, inside, 0.0), C)
-        else:
-            row = row_addresses(at.bias, strides, queries)
-            bias = tl.load(by_query(row, C) + by_key(column, C), by_key(inside, C) & by_query(queries.exists, C), 0.0)
-        total = _widen(bias, C.BIAS_HIDES)
+        total = _widen(_load_dense_bias(at.bias, layout.bias, layout, queries, keys, step, C), C.BIAS_HIDES)
     if at.table is not None:
         head = at.table + (queries.head + queries.sibling) * layout.table.head
         entry = table_entries(at, layout, queries, keys, C).to(tl.int64) * layout.table.entry

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.integers import clip, lowest_set
 from attnmask.triton_kernels.constants import ALT, CELL_ALL, CELL_ANY, DEAD, HI, LO, SOLID, TAG, WORD
+from attnmask.triton_kernels.integers import clip, lowest_set
 from attnmask.triton_kernels.operands import Rows
 
 # A tile's range is cut into this many stretches of whole steps, each skipped, plain or tested: the bits of an int32.

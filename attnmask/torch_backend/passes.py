@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from attnmask.call import LOG2_E, LOG2_SUM, LSE, TOP, Call, Gradients, Needs, Saved, new_outputs
-from attnmask.library import tile_rows
-from attnmask.plan import HI
 from attnmask.torch_backend import scores
 from attnmask.torch_backend.scores import by_kv_head, operand
 from attnmask.torch_backend.tiles import Strip, strips, tiles
@@ -64,8 +62,7 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     wide = saved.stats.dtype
     with torch._C._DisableAutocast():
         delta = (saved.out.to(wide) * saved.grad_out).sum(3)
-        if call.queries is not None and delta.numel():
-            delta.masked_fill_(tile_rows(call.queries[:, :, HI], len(delta)) == 0, 0)
+        delta.masked_fill_(saved.stats[:, :, LOG2_SUM] == 0, 0)
         if saved.grad_lse is not None:
             delta -= saved.grad_lse
         sums = Gradients(
@@ -89,6 +86,7 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, sums: Gradients) -> 
     share = stats[:, :, LOG2_SUM].neg().exp2_()
     delta = (sums.delta[strip.index][..., None] * share).masked_fill_(share == 0, 0)
     grad_out = by_kv_head(operand(saved.grad_out[strip.index], dtype, dead) * share, kv_heads)
+    spread_grad_out = grad_out * by_kv_head(stats[:, :, LOG2_SUM] != 0, kv_heads)
     q = by_kv_head(operand(call.q[strip.index], dtype, dead) * call.score_scale, kv_heads)
     for tile in tiles(strip, kv_heads):
         at_keys = strip.rows, slice(None), tile.keys
@@ -100,7 +98,7 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, sums: Gradients) -> 
             sums.v[at_keys].add_(by_kv_head(weights if factors is None else weights * factors, kv_heads).mT @ grad_out)
         if all(x is None for x in (sums.q, sums.k, sums.bias, sums.table)):
             continue
-        grad = (grad_out @ operand(call.v[at_keys], dtype, tile.unseen).mT).view_as(weights)
+        grad = (spread_grad_out @ operand(call.v[at_keys], dtype, tile.unseen).mT).view_as(weights)
         grad = (grad if factors is None else grad.mul_(factors)).sub_(delta).mul_(weights)
         if sums.bias is not None:
             part = scores.bias_tile(sums.bias, strip, tile)

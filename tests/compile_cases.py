@@ -1,0 +1,108 @@
+"""The cases of test_compile.py: `python -m tests.compile_cases CAPABILITY CASE`."""
+
+import itertools
+import sys
+
+import torch
+
+import attnmask
+from attnmask import Mask, RelativeBias
+from attnmask.triton_kernels import tiles
+from tests.offline import CARDS, compiling_for
+
+TENSOR_MEMORY_COLUMNS = 512
+
+
+def train(batch, heads, kv_heads, q_len, kv_len, dim, dtype=torch.bfloat16, backward=True, **options):
+    shapes = (q_len, heads), (kv_len, kv_heads), (kv_len, kv_heads)
+    qkv = [torch.empty(batch, *shape, dim, dtype=dtype).transpose(1, 2).requires_grad_() for shape in shapes]
+    out = attnmask.attention(*qkv, backend="triton", **options)
+    if backward:
+        out.backward(torch.empty_like(out))
+
+
+def packed(length):
+    return {"segment_ids": torch.zeros(1, length, dtype=torch.long), "causal": True}
+
+
+def learned(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def each_tile(dtype, sizes, compiled):
+    """Long, packed, short and single queries reach every entry of a card's table, and what is derived from it."""
+    for dim in sizes:
+        for q_len, kv_len in ((999, 1000), (1000, 1000), (20, 200), (1, 200)):
+            train(80, 2, 1, q_len, kv_len, dim, dtype, **packed(kv_len))
+
+
+def half_tiles(compiled):
+    each_tile(torch.bfloat16, tiles.HALF, compiled)
+
+
+def single_tiles(compiled):
+    each_tile(torch.float32, tiles.SINGLE, compiled)
+
+
+def features(compiled):
+    """All that needs memory at once, on each table's tiles; then the remaining options."""
+    dense = torch.zeros(1, 1, 200, 200, dtype=torch.bool)
+    for dtype, dim in itertools.product((torch.float16, torch.float32), (64, 128, 256, 512)):
+        bias = RelativeBias.t5(learned(8, 2), 200, 200), learned(1, 2, 200, 200)
+        train(2, 2, 1, 200, 200, dim, dtype, mask=dense, bias=bias, softcap=5.0, sinks=learned(2), dropout_p=0.1)
+    branches = torch.zeros(1, 3001, dtype=torch.int32)
+    train(1, 3, 1, 77, 3001, 72, branch_ids=branches, causal=True, bias=learned(1, 1, 1, 3001))
+    train(1, 2, 2, 70, 70, 5, torch.float16, scale=-1.0)
+
+
+def windows(compiled):
+    for dtype, side in itertools.product((torch.bfloat16, torch.float32), (7, 11, 16)):
+        bias = RelativeBias.window(learned(2, (2 * side - 1) ** 2), (side, side))
+        bias = bias.to_dense().to(dtype) if side != 11 else bias
+        train(64, 2, 2, side**2, side**2, 16 if side == 16 else 32, dtype, bias=bias, **packed(side**2))
+    assert {"attend_windows", "gradients_by_tile"} <= {kernel.name for _, kernel in compiled}
+
+
+def planners(compiled):
+    ids, flags, lengths = (
+        torch.zeros(2, 99, dtype=torch.long),
+        torch.zeros(2, 99, dtype=torch.bool),
+        torch.zeros(2).int(),
+    )
+    Mask(causal=True, kv_len=99)
+    Mask(segment_ids=flags, pad_id=0, block_starts=flags)
+    everything = {"segment_ids": ids, "q_segment_ids": ids.byte(), "key_mask": flags, "branch_ids": ids, "causal": True}
+    Mask.from_dense(
+        torch.zeros(2, 2, 99, 99, dtype=torch.bool), **everything, kv_lengths=lengths, q_offset=lengths, window=(3, 0)
+    )
+    Mask.from_dense(torch.zeros(2, 1, 96, 96, dtype=torch.bool))
+    Mask.from_cu_seqlens(lengths, lengths, 9, 9)
+    assert {kernel.name for _, kernel in compiled} == {"record_groups", "plan_tokens", "pack", "trace", "plan_offsets"}
+
+
+def fast_path(compiled):
+    """A head size whose strides are no multiple of 16 still gets Hopper's products and 16-byte asynchronous copies."""
+    train(64, 3, 3, 611, 611, 72, **packed(611))
+    attention_kernels = [kernel.asm["ptx"] for _, kernel in compiled[2:]]
+    assert len(attention_kernels) == 3
+    for ptx in attention_kernels:
+        assert "wgmma.mma_async" in ptx and "cp.async.cg" in ptx and "ld.global.b16" not in ptx
+
+
+def new_sizes_compile_nothing(compiled):
+    for batch, length in ((3, 611), (1, 640), (16, 65), (17, 1009), (2, 128), (1, 97)):
+        train(batch, 2, 2, length, length, 16, backward=False, **packed(length))
+    assert len(compiled) == 3 * 6 and len({kernel.hash for _, kernel in compiled}) == 3
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    with compiling_for(capability) as compiled:
+        globals()[sys.argv[2]](compiled)
+    too_large = [
+        (kernel.name, launch.config, kernel.metadata.shared)
+        for launch, kernel in compiled
+        if kernel.metadata.shared > CARDS[capability].shared_bytes
+        or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
+    ]
+    assert compiled and not too_large, too_large

@@ -1,0 +1,31 @@
+"""Every kernel and tile setting compiles for every supported card, within its memory. No GPU is needed.
+
+Each case runs in a process of its own, since Triton's interpreter cannot be switched off once it is on.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+CAPABILITIES = (80, 86, 90, 100)
+
+
+def compile_in_child(*arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.compile_cases", *map(str, arguments)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
+    assert child.returncode == 0, child.stdout[-2000:] + child.stderr[-6000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["half_tiles", "single_tiles", "features", "windows", "planners"])
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_compiles_and_fits(capability, case):
+    compile_in_child(capability, case)
+
+
+@pytest.mark.parametrize("case", ["fast_path", "new_sizes_compile_nothing"])
+def test_on_hopper(case):
+    compile_in_child(90, case)
