@@ -15,6 +15,7 @@ from attnmask.integrations import Undo, override
 from attnmask.integrations.transformers_attention import UNSERVED
 from attnmask.integrations.transformers_by_name import NAME
 from attnmask.integrations.transformers_inputs import Inputs, prepare, recount, refuse_packing
+from attnmask.integrations.transformers_masks import TOUCHED, PlannedMask
 from attnmask.integrations.transformers_models import FAMILY, TRAITS, Traits
 from attnmask.integrations.transformers_packing import (
     IGNORED,
@@ -66,6 +67,10 @@ class _Method:
                 _refuse_packed_prompts(args, kwargs)
                 return stock(*args, **kwargs)
             return _forward(model, stock, traits, scope, args, kwargs)
+        except TypeError as error:
+            if PlannedMask.__name__ in str(error):  # a torch function was given it
+                raise TypeError(TOUCHED) from error
+            raise
         finally:
             running.scope = outer
 

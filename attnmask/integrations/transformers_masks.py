@@ -11,7 +11,7 @@ from attnmask.integrations.transformers_packing import Packing, coverage_message
 from attnmask.mask import Mask
 from attnmask.positions import position_ids
 
-_TOUCHED = (
+TOUCHED = (
     "This model works on its attention mask outside the attention function, so attnmask cannot serve it. "
     "Call attnmask.disable(model), or load it with another attn_implementation."
 )
@@ -37,16 +37,15 @@ class PlannedMask:
 
     def to(self, device: Any = None, non_blocking: bool = False, **casts: Any) -> "PlannedMask":
         if casts or not isinstance(device, (torch.device, str, int)):
-            raise TypeError(_TOUCHED)
+            raise TypeError(TOUCHED)
         return PlannedMask(self.mask.to(device))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"An attnmask mask has no {name!r}. {_TOUCHED}")
+        raise AttributeError(f"An attnmask mask has no {name!r}. {TOUCHED}")
 
     def _touched(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(_TOUCHED)
+        raise TypeError(TOUCHED)
 
-    __torch_function__: Any = classmethod(_touched)
     __getitem__ = __invert__ = __lt__ = __gt__ = __and__ = __or__ = _touched
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _touched
 

@@ -1,5 +1,7 @@
 """`generate` and caches."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -46,6 +48,9 @@ def assert_generates_alike(stock, model, **inputs):
     ],
 )
 def test_left_padding(kind, options, search):
+    chunked_mask = inspect.signature(transformers.masking_utils.create_chunked_causal_mask)
+    if (kind, search) == ("llama4_text", "static") and "block_sequence_ids" not in chunked_mask.parameters:
+        pytest.skip("this version of transformers cannot generate from Llama 4 with a static cache")
     inputs = {"input_ids": tokens_like(LEFT_PADDED), "attention_mask": LEFT_PADDED}
     assert_generates_alike(*tiny_pair(kind, **options), **inputs, **SEARCHES[search])
 

@@ -91,3 +91,15 @@ def test_without_a_mask_the_arguments_rule(layer, options, q_len, rules):
     expected, _ = reference.attention(q, k, v, reference.allowed(q_len, 9, DEVICE, **rules))
     assert out.is_contiguous()
     torch.testing.assert_close(out, expected.transpose(1, 2).float())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["blocks within a window", "chunked", "a method", "a function"])
+def test_closures_mean_the_same_when_compiled(layer, name):
+    torch.compiler.reset()
+    plan, closure = transformers.AttentionMaskInterface()["attnmask"], {**RULES, **OTHERS}[name]
+
+    def pairs(live):
+        return plan(3, 14, 14, mask_function=closure, attention_mask=live, device=DEVICE).mask.to_dense()
+
+    assert torch.equal(torch.compile(pairs, fullgraph=True, backend="eager")(PADDED.bool()), pairs(PADDED.bool()))

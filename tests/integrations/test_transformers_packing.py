@@ -56,9 +56,9 @@ WAYS = {
 }
 
 
-def check_way(stock, model, way):
+def check_way(stock, model, way, text=None):
     ids, describe = WAYS[way]
-    tokens = tokens_like(ids)
+    tokens = tokens_like(ids) if text is None else text[: ids.numel()].view(ids.shape)
     with attnmask_runs(dense=way.startswith("4D")) as counts:
         output = model(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
     assert counts["_pack" if way.startswith("4D") else "_plan"] == 1
@@ -76,8 +76,11 @@ def test_each_way_to_pack(kind, way):
 def test_pretrained_models(name):
     stock = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
     model = attnmask.enable(copy.deepcopy(stock.to(DEVICE)))
+    # On random tokens, fp32 rounding alone moves a pretrained model's gradients by about the tolerance.
+    text = "The river rose in the night, and by morning the whole town had moved up the hill to wait. "
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text * 2, return_tensors="pt").input_ids[0].to(DEVICE)
     for way in ("ids", "positions", "collator", "4D bool", "4D additive"):
-        check_way(stock, model, way)
+        check_way(stock, model, way, tokens)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +235,7 @@ def test_each_kind_of_layer_is_planned_once_even_when_recomputed():
     [
         ("llama", "ids", False, "aot_eager"),
         pytest.param("llama", "ids", False, "inductor", marks=pytest.mark.slow),
-        pytest.param("llama", "ids", True, "aot_eager", marks=pytest.mark.slow),
+        pytest.param("gpt2", "ids", True, "aot_eager", marks=pytest.mark.slow),
         pytest.param("llama", "collator", False, "aot_eager", marks=pytest.mark.slow),
         pytest.param("gpt2", "4D additive", True, "aot_eager", marks=pytest.mark.slow),
         pytest.param("gemma2", "ids", False, "aot_eager", marks=pytest.mark.slow),
@@ -243,6 +246,7 @@ def test_compiles_whole(kind, way, checkpointed, backend):
     torch.compiler.reset()
     dropouts = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) if kind == "gpt2" else {}
     stock, model = tiny_pair(kind, use_cache=False, **dropouts)
+    model.loss_type = "ForCausalLM"  # GPT-2 logs a warning otherwise, which cannot be compiled
     if checkpointed:
         model.train().gradient_checkpointing_enable()
         model.disable_input_require_grads()
@@ -255,3 +259,16 @@ def test_compiles_whole(kind, way, checkpointed, backend):
         output = compiled(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
     assert counts["_fwd"] == 2 and bool(counts["_pack"]) == way.startswith("4D")
     assert_as_apart(stock, model, output, tokens, ids)
+
+
+@pytest.mark.slow
+def test_new_lengths_compile_nothing():
+    torch.compiler.reset()
+    stock, model = tiny_pair("mistral", use_cache=False)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in ((14, "default"), (11, "fail_on_recompile"), (9, "fail_on_recompile")):
+        ids = PACKED[:, :length].clone()
+        tokens = tokens_like(ids)
+        with torch.compiler.set_stance(stance):
+            output = compiled(tokens, attention_mask=ids, labels=tokens)
+        assert_as_apart(stock, model, output, tokens, ids)
