@@ -63,7 +63,7 @@ def _takes_rules(policy: nn.Module) -> bool:
 
 def _switch_methods(module: Any) -> Iterator[Undo]:
     for owner, name in _METHODS:
-        if isinstance(module, owner) and getattr(type(module), name) is getattr(owner, name):
+        if owner in type(module).__mro__ and getattr(type(module), name) is getattr(owner, name):
             method = partial(_call, owner, name)
             if owner in _POLICIES and module.config.compile_model and name in vars(module):
                 yield override(module, name, torch.compile(partial(method, module), mode=module.config.compile_mode))

@@ -112,6 +112,8 @@ class RedirectSdpa(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention:
             return _sdpa(*args, **{"scale": self.scale, **(kwargs or {})})
+        if func is Tensor.unflatten:  # under a mode, the Dynamo of torch 2.11 cannot trace the method
+            func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
 

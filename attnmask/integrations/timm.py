@@ -20,6 +20,7 @@ _MAX_LOGIT_SCALE = math.log(100)
 
 
 def switch(model: nn.Module) -> Iterator[Undo]:
+    module: Any
     for module in unclaimed_modules(model):
         forward = type(module).forward
         if forward is swin.WindowAttention.forward:
@@ -86,9 +87,8 @@ def _attend_windows(
 ) -> Tensor:
     # index[i, j] is index[i, -1] + index[0, j], so timm's buffer holds both of a RelativeBias's indices.
     index = module.relative_position_index
-    relative, dense = RelativeBias(table.T, index[:, -1], index[0]), None
-    if isinstance(mask, Tensor):
-        mask, dense = None, mask[:, None].repeat(q.shape[0] // mask.shape[0], 1, 1, 1)
+    relative = RelativeBias(table.T, index[:, -1], index[0])
+    dense = mask[:, None].repeat(q.shape[0] // mask.shape[0], 1, 1, 1) if isinstance(mask, Tensor) else None
     dropout_p = module.attn_drop.p if module.attn_drop.training else 0.0
-    out = attention(q, k, v, mask, bias=(relative, dense), scale=scale, dropout_p=dropout_p)
+    out = attention(q, k, v, mask if dense is None else None, bias=(relative, dense), scale=scale, dropout_p=dropout_p)
     return module.proj_drop(module.proj(out.transpose(1, 2).flatten(2)))

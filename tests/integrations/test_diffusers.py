@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 import attnmask
 from tests.integrations import stock
@@ -271,15 +272,12 @@ def test_compiles_whole(build):
 
 @pytest.mark.slow
 def test_repeated_blocks_share_one_compilation():
-    model, run = pixart()
+    model, run = flux()
     torch._dynamo.reset()
-    attnmask.enable(model)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for block in model.transformer_blocks:
-            block.compile(fullgraph=True, backend="eager")
-        with torch.no_grad(), stock.profiled_counts() as counts:
-            run(model)
-    assert counts["_fwd"] >= 4
+    counter = CompileCounter()
+    attnmask.enable(model).compile_repeated_blocks(fullgraph=True, backend=counter)
+    run(model)
+    assert counter.frame_count == 2  # two blocks with two streams, and one with a single stream
 
 
 def test_export():
