@@ -70,6 +70,9 @@ constexpr int kMaxSortedTiles = 2048;
 
 std::vector<Tiling> forward_tilings(), dq_tilings(), dkv_tilings();
 
+// Throws if the driver is too old for this build. The device becomes the thread's current one, as with each launch.
+void check_device(int device);
+
 void forward(const Call&, const Forward&, const Launch&);
 void merge_splits(const Call&, const Forward&, int splits);
 

@@ -28,6 +28,7 @@ PYBIND11_MODULE(_hopper, m) {
   m.attr("DQ_TILINGS") = as_tuples(dq_tilings());
   m.attr("DKV_TILINGS") = as_tuples(dkv_tilings());
 
+  m.def("check_device", check_device);
   m.def("forward", forward);
   m.def("merge_splits", merge_splits);
   m.def("prepare_backward", prepare_backward);

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from attnmask.cuda_backend.runtime import Card
 
-# These four are csrc/api.h's and csrc/parts/threads.cuh's.
+# As in csrc/api.h and csrc/parts/threads.cuh.
 FEW, SHORT, LONG = 1, 2, 4
 PART_ROWS = 64
 MAX_SORTED_TILES = 2048

@@ -21,9 +21,10 @@ def unavailable(device: torch.device) -> str | None:
     if (major, minor) != (9, 0):
         return f"it needs a Hopper GPU (sm_90), and {device} is sm_{major}{minor}; use backend='triton'"
     try:
-        runtime.extension()
-    except ImportError as error:
-        return f"its compiled module does not load ({error}); install attnmask again on this machine"
+        with torch.cuda.device(device):
+            runtime.extension().check_device(torch.cuda.current_device())
+    except (ImportError, RuntimeError) as error:
+        return f"its compiled module does not work here ({error}); build it with an nvcc that the driver supports"
     return None
 
 

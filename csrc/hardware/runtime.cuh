@@ -55,6 +55,16 @@ inline TensorMap tensor_map(Address data, int element_bytes, const uint64_t (&si
                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
     throw std::runtime_error("attnmask could not describe a tensor to the copy engine: driver error " +
                              std::to_string(status));
+
+  // Drivers up to 13.1 set a bit that is wrong for a tensor under 128 KiB. CUTLASS and Triton clear it too.
+  static const bool needs_repair = [] {
+    int version = 0;
+    check(cudaDriverGetVersion(&version), "reach the driver");
+    return version <= 13010;
+  }();
+  uint64_t last_byte = (sizes[0] - 1) * element_bytes;
+  for (int axis = 1; axis < 4; ++axis) last_byte += (sizes[axis] - 1) * strides[axis - 1];
+  if (needs_repair && last_byte + 1 < 128 * 1024) map.opaque[1] &= ~(uint64_t(1) << 21);
   return map;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 #include "parts/mask.cuh"
 #include "parts/softmax.cuh"
+#include "parts/stationary.cuh"
 
 namespace attnmask {
 
@@ -50,7 +51,7 @@ struct DkvBlock {
   struct alignas(8) {
     float top[N], log2_sum[N], delta[N];
   } terms[S::kStepSlots];
-  StagingRing<S::kTileSlots> tile_ring;
+  TileRing<S::kTileSlots> tile_ring;
   Ring<S::kStepSlots> step_ring;
   Feed<S::kParts, N> feed;
 
@@ -66,11 +67,7 @@ struct DkvBlock {
     unsigned steps = 0;
 
     DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
-      block.tile_ring.fill(n, has_steps * (sizeof k[0] + sizeof v[0]), [&](uint64_t* done) {
-        if (!has_steps) return;
-        load_tile(block.k[n % S::kTileSlots], p.k, p.schedule, tile, done);
-        load_tile(block.v[n % S::kTileSlots], p.v, p.schedule, tile, done);
-      });
+      block.tile_ring.load(n, p.schedule, tile, has_steps, TileSource(block.k, p.k), TileSource(block.v, p.v));
     }
     DEVICE void step(Place tile, int first) {
 #pragma unroll 1
@@ -83,8 +80,8 @@ struct DkvBlock {
       QueryTerms fetched[N / kWarp];  // before the wait, which hides their latency
 #pragma unroll
       for (int i = 0; i < N / kWarp; ++i) {
-        const int token = from.token + i * kWarp + own;
-        if (token < p.plan.other_length) fetched[i] = QueryTerms::read(p.stats, p.delta, {from.batch, from.head, token});
+        const Place query = {from.batch, from.head, from.token + i * kWarp + own};
+        if (query.token < p.plan.other_length) fetched[i] = QueryTerms::read(p.stats, p.delta, query);
       }
       const int slot = steps % S::kStepSlots;
       block.step_ring.wait_empty(steps);
@@ -123,13 +120,7 @@ struct DkvBlock {
       auto &keys = k[tile % S::kTileSlots][part], &values = v[tile % S::kTileSlots][part];
       float dk[D / 2] = {}, dv[D / 2] = {};
       tile_ring.wait(tile);
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        if (!mask.is_dead(r)) continue;
-        keys.zero_row(Fragment().row(r), lane() % 4, 4);
-        values.zero_row(Fragment().row(r), lane() % 4, 4);
-      }
-      publish_stores(group);
+      mask.clear_dead_rows(group, keys, values);
       tile_ring.tile_under_way(tile);
 
       for (HeldStep<N> held; feed.receive_step(message, held); ++message) {
@@ -164,6 +155,7 @@ struct DkvBlock {
             if constexpr (WithDv) finish_products<0>(dv, weights);
             if constexpr (WithDk) finish_products<0>(dk, narrow_grads);
           } else if constexpr (!kSharedKeys) {
+            // dq needs both warpgroups' gradients. Its product goes between the others, which hide the exchange.
             auto& all_grads = exchange.grads[exchanges++ % 2];
             const int token_panel = N > 64 ? group : 0, dim_panel = D > 64 ? group : 0;
             float dq[32];

@@ -3,6 +3,7 @@
 #pragma once
 #include "parts/mask.cuh"
 #include "parts/softmax.cuh"
+#include "parts/stationary.cuh"
 
 namespace attnmask {
 
@@ -25,7 +26,7 @@ struct DqBlock {
 
   Matrix<kPartRows, D> q[S::kTileSlots][S::kParts], grad_out[S::kTileSlots][S::kParts];
   Matrix<N, D> k[S::kStepSlots], v[S::kStepSlots];
-  StagingRing<S::kTileSlots> tile_ring;
+  TileRing<S::kTileSlots> tile_ring;
   Ring<S::kStepSlots> step_ring;
   Feed<S::kParts, N> feed;
 
@@ -43,11 +44,8 @@ struct DqBlock {
 
     DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
       kv_head = unsigned(tile.head) / p.group_size;
-      block.tile_ring.fill(n, has_steps * p.schedule.tile_rows() * 2 * block.q[0][0].kRowBytes, [&](uint64_t* done) {
-        if (!has_steps) return;
-        load_tile(block.q[n % S::kTileSlots], p.q, p.schedule, tile, done);
-        load_tile(block.grad_out[n % S::kTileSlots], p.grad_out, p.schedule, tile, done);
-      });
+      block.tile_ring.load(n, p.schedule, tile, has_steps, TileSource(block.q, p.q),
+                           TileSource(block.grad_out, p.grad_out));
     }
     DEVICE void step(Place tile, int first) {
       block.step_ring.fill(steps, sizeof k[0] + sizeof v[0], [&](uint64_t* done) {

@@ -2,6 +2,7 @@
 #pragma once
 #include "parts/mask.cuh"
 #include "parts/softmax.cuh"
+#include "parts/stationary.cuh"
 
 namespace attnmask {
 
@@ -26,7 +27,7 @@ struct ForwardBlock {
   Matrix<kPartRows, S::kDim> q[S::kTileSlots][S::kParts];
   Matrix<N, S::kDim> k[S::kStepSlots];
   Matrix<N, S::kValueDim> v[S::kStepSlots];
-  StagingRing<S::kTileSlots> q_ring;
+  TileRing<S::kTileSlots> q_ring;
   Ring<S::kStepSlots> k_ring, v_ring;
   Feed<S::kParts, N> feed;
 
@@ -46,9 +47,7 @@ struct ForwardBlock {
 
     DEVICE void begin_tile(unsigned n, Place tile, bool has_steps) {
       kv_head = unsigned(tile.head) / p.group_size;
-      block.q_ring.fill(n, has_steps * p.schedule.tile_rows() * block.q[0][0].kRowBytes, [&](uint64_t* done) {
-        if (has_steps) load_tile(block.q[n % S::kTileSlots], p.q, p.schedule, tile, done);
-      });
+      block.q_ring.load(n, p.schedule, tile, has_steps, TileSource(block.q, p.q));
     }
     DEVICE void step(Place tile, int first) {
       block.k_ring.fill(steps, sizeof k[0], [&](uint64_t* done) {

@@ -26,12 +26,12 @@ __global__ __launch_bounds__(kRowThreads) void prepare_kernel(const __grid_const
   const Row row(p.out);
   float sum = 0;
   if (row.exists) {
-    const bool is_dead = hw::read(p.stats.at(row.place, kLog2Sum)) == INFINITY;
+    const float log2_sum = hw::read(p.stats.at(row.place, kLog2Sum));
     for (int column = row.first_column(); column < p.out.dim; column += row.kColumnStride) {
       const uint4 a = hw::read(row.in(p.out, column)), b = hw::read(row.in(p.grad_out, column));
       sum += dot<T>(a.x, b.x) + dot<T>(a.y, b.y) + dot<T>(a.z, b.z) + dot<T>(a.w, b.w);
     }
-    if (is_dead) sum = 0;
+    if (log2_sum == INFINITY || log2_sum == 0) sum = 0;  // see QueryTerms
   }
 #pragma unroll
   for (int lanes = 1; lanes < kRowLanes; lanes *= 2) sum += hw::shuffle_xor(sum, lanes);

@@ -35,6 +35,8 @@ Schedule start_schedule(const Call& call, const Launch& launch, const Tensor& ow
   return s;
 }
 
+void check_device(int device) { hw::use_device(device); }
+
 void merge_splits(const Call& call, const Forward& pass, int splits) {
   hw::use_device(call.device);
   launch_rows(call, merge_kernel<hw::BFloat16>, merge_kernel<hw::Half>, pass.out,

@@ -69,6 +69,7 @@ struct Feed {
   }
 
   // `loader` starts the copies: `begin_tile(n, place, has_steps)`, `step(place, first)` and `end_tile(place)`.
+  // It counts its slots in `steps`.
   template <class Loader>
   DEVICE void produce(const Schedule& schedule, const PlanView& plan, Loader loader, int other_reach = INT_MAX) {
     unsigned sent_tiles = 0, sent_steps = 0;
@@ -117,6 +118,7 @@ struct Feed {
   DEVICE bool take_survey(const Schedule& schedule, const PlanView& plan, Tile<Parts>& tile) {
     const Item& item = tile.item;
     const int row = uniform(item.plan_row);
+    // Lanes past a part's end read its last token again, which keeps the warp together.
     Span range = Span::none(), common = {0, INT_MAX};
     bool solid = true, ours = false;
 #pragma unroll 1
@@ -169,7 +171,7 @@ struct Feed {
   }
 
   // Returns a step's flags, and writes its `visible` and `dead`.
-  DEVICE int classify(const Schedule& schedule, const PlanView& plan, const Item& item, int first, Step<N>& step) const {
+  DEVICE int classify(const Schedule& schedule, const PlanView& plan, const Item& item, int first, Step<N>& step) {
     const bool solid = uniform(survey.solid);
     int flags = 0;
     if (!solid) {
@@ -201,7 +203,8 @@ struct Feed {
 
   DEVICE static int classify_cells(const Schedule& schedule, const PlanView& plan, const Item& item, int first) {
     static_assert(Step<N>::kWords < 8, "eight lanes cover the cells that a step touches");
-    const int start = uniform(item.place.token), last_own = (min(start + schedule.tile_tokens, plan.own_length) - 1) / 32;
+    const int start = uniform(item.place.token);
+    const int last_own = (min(start + schedule.tile_tokens, plan.own_length) - 1) / 32;
     const int other = min(first + lane() % 8 * 32, min(first + N, plan.other_length) - 1) / 32;
     int any = 0, all = kCellAll;
 #pragma unroll 1

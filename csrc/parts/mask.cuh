@@ -27,6 +27,15 @@ struct RowMask {
   DEVICE Place place(int r) const { return schedule.row_place(item.place, part, r, plan.own_length); }
   DEVICE bool is_dead(int r) const { return spans[r].empty(); }
 
+  // The stationary side's `clear_dead`, for a whole warpgroup.
+  template <class... Matrices>
+  DEVICE void clear_dead_rows(int group, Matrices&... matrices) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      if (is_dead(r)) (matrices.zero_row(Fragment().row(r), lane() % 4, 4), ...);
+    publish_stores(group);
+  }
+
   // Replaces hidden scores, which may be NaN, by -inf. For a whole warp.
   template <int N>
   DEVICE void apply(float (&scores)[N / 2], const HeldStep<N>& step) const {

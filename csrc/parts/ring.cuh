@@ -35,24 +35,6 @@ struct Ring {
   }
 };
 
-// A ring for the stationary tensors, whose slots also stage a tile's results on their way out.
-// Given a spare slot, a tile's is released only once the next tile is under way, so that nobody waits for the copy.
-template <int Slots>
-struct StagingRing : Ring<Slots> {
-  DEVICE void tile_under_way(unsigned n) {
-    if (Slots > 1 && n > 0) release_copied(n - 1);
-  }
-  DEVICE void tile_done(unsigned n) {
-    if (Slots == 1) release_copied(n);
-  }
-
- private:
-  DEVICE void release_copied(unsigned n) {
-    hw::wait_copies_out();
-    this->release(n);
-  }
-};
-
 // A ring of small records that the producer warp writes itself.
 template <class Record>
 struct Mailbox : Ring<4> {

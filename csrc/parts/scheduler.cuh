@@ -48,8 +48,6 @@ struct Schedule {
     return {range.lo + split * length, min(range.hi, range.lo + (split + 1) * length)};
   }
 
-  DEVICE int tile_rows() const { return tile_tokens * pack; }
-
   DEVICE Place part_place(Place tile, int part) const {
     return {tile.batch, tile.head, tile.token + part * part_tokens};
   }
@@ -61,12 +59,5 @@ struct Schedule {
     return {tile.batch, tile.head + row - offset * pack, offset < part_tokens && token < length ? token : -1};
   }
 };
-
-template <int Parts, int Dim>
-DEVICE void load_tile(Matrix<kPartRows, Dim> (&parts)[Parts], const hw::TensorMap& map, const Schedule& schedule,
-                      Place tile, uint64_t* done) {
-#pragma unroll
-  for (int part = 0; part < Parts; ++part) parts[part].load(map, schedule.part_place(tile, part), done);
-}
 
 }  // namespace attnmask

@@ -5,7 +5,10 @@
 
 namespace attnmask {
 
-// Head sizes are upper bounds: the copy engine pads smaller ones with zeros on the way in.
+// Dim, ValueDim  Upper bounds on the head sizes: the copy engine pads smaller ones with zeros on the way in.
+// Groups, Parts  Consumer warpgroups, and the tile's rows in units of 64.
+// Step           Streamed tokens per step.
+// TileSlots, StepSlots  How many tiles, and steps, shared memory holds at once.
 template <int Dim, int ValueDim, int Groups, int Parts, int Step, int TileSlots, int StepSlots, int BlocksPerSm,
           int Suited>
 struct Shape {

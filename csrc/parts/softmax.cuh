@@ -126,6 +126,9 @@ struct OnlineSoftmax {
 struct QueryTerms {
   float top = 0, log2_sum = INFINITY, delta = 0;
 
+  // Where one key has all the weight, its gradient would cancel against delta's sum, so both are left out.
+  DEVICE float centered(float weight_grad) const { return weight_grad * float(log2_sum != 0) - delta; }
+
   DEVICE static QueryTerms read(const Stats& stats, const float* delta, Place place) {
     const QueryTerms terms{hw::read(stats.at(place, kTop)), hw::read(stats.at(place, kLog2Sum)),
                            hw::read(delta + stats.rows(place))};
@@ -149,14 +152,18 @@ DEVICE void softmax_backward(float (&scores)[Count], float (&grads)[Count], cons
     finish_products<0>(grads);
 #pragma unroll
     for (int e = 0; e < Count; ++e) {
-      const float tanh = scores[e] * inverse, delta = terms(e).delta;  // tanh is -inf where hidden
-      grads[e] = (grads[e] - delta) * fmaxf(1 - tanh * tanh, 0) + delta;
+      const float tanh = scores[e] * inverse;  // -inf where hidden
+      grads[e] = terms(e).centered(grads[e]) * fmaxf(1 - tanh * tanh, 0);
     }
   }
   recompute_weights(scores, scoring, terms);
   finish_products<0>(grads);
+  if (scoring.softcap == 0) {
 #pragma unroll
-  for (int e = 0; e < Count; ++e) grads[e] = scores[e] * (grads[e] - terms(e).delta);
+    for (int e = 0; e < Count; ++e) grads[e] = terms(e).centered(grads[e]);
+  }
+#pragma unroll
+  for (int e = 0; e < Count; ++e) grads[e] *= scores[e];
 }
 
 }  // namespace attnmask

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from attnmask import cuda_backend
-from attnmask.cuda_backend import runtime
-from tests.cuda.emulation import Emulator, build, poison_new_tensors
+from tests.core.compare import Backend
+from tests.core.conftest import pytest_runtest_call  # noqa: F401
+from tests.cuda.emulation import Emulator, build
+from tests.cuda.schedules import use_card
 
 
 @pytest.fixture(scope="session")
@@ -11,14 +13,14 @@ def emulator(request):
     return Emulator(build(request.config.cache.mkdir("emulator")))
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    """Where backend="cuda" runs: on the emulator, or on a real card."""
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.slow, id="emulated"), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def backend(request, monkeypatch):
+    """backend="cuda", on the emulator or on a real card, with too few SMs for even a small call."""
     if request.param == "cpu":
         request.getfixturevalue("emulator").install(monkeypatch)
     elif reason := cuda_backend.unavailable(torch.device("cuda")):
         pytest.skip(reason)
-    poison_new_tensors(monkeypatch)
-    # On a tiny card, small calls take the paths of large ones.
-    monkeypatch.setattr(runtime, "card", lambda device: runtime.Card(multiprocessors=2, l2_bytes=2**20))
-    return torch.device(request.param)
+    use_card(monkeypatch, multiprocessors=2)
+    return Backend("cuda", torch.device(request.param), (torch.float16, torch.bfloat16))

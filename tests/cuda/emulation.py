@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-import torch
-
 from attnmask import dispatch
 from attnmask.cuda_backend import runtime
 
@@ -52,6 +50,7 @@ class Emulator:
         self.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.module)
         self.library = ctypes.CDLL(str(path))
+        self.library.emulator_multiply_adds.restype = ctypes.c_int64
 
     def address(self, x):
         """Lets kernels touch x's storage."""
@@ -69,17 +68,3 @@ class Emulator:
         monkeypatch.setattr(runtime, "address", self.address)
         unavailable = dispatch.unavailable
         monkeypatch.setattr(dispatch, "unavailable", lambda name, at: None if name == "cuda" else unavailable(name, at))
-
-
-def poison_new_tensors(monkeypatch):
-    """So that an element that no kernel writes, or scratch that none clears, shows."""
-
-    def poisoned(allocate):
-        def wrapper(*args, **kwargs):
-            x = allocate(*args, **kwargs)
-            return x.fill_(torch.nan if x.is_floating_point() else -12345 if x.dtype == torch.int32 else 1)
-
-        return wrapper
-
-    for owner, name in (torch, "empty_like"), (torch, "empty_permuted"), (torch.Tensor, "new_empty"):
-        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))

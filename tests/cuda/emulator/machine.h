@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-constexpr int kWarp = 32, kSharedLimit = 227 * 1024;
+constexpr int kWarp = 32, kSharedLimit = 227 * 1024, kNamedBarriers = 16;
 
 // ---- threads.cpp
 
@@ -31,6 +31,7 @@ void wait_for_change(const uint32_t* word, uint32_t mask, uint32_t stale, const 
 // Every lane gives a value and gets all 32. `what` must be the same pointer in all lanes.
 const uint64_t* exchange(uint64_t value, const char* what);
 
+// Beyond the card's named barriers there is one for each warpgroup's tensor cores.
 void named_barrier(int id, int threads, bool wait);
 int block_threads();
 void set_registers(int count, bool grow);

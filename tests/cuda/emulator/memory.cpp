@@ -128,9 +128,8 @@ void store_until_fence(char* to, const void* value, int bytes) {
   require(shared_address(to, bytes) % bytes == 0, "misaligned in shared memory");
   Store store{to, {}, bytes};
   std::memcpy(store.value, value, bytes);
-  // Either end of the window in which the store may land is tried, the early one by spoiling what was there.
-  if (random_below(2) && std::memcmp(to, value, bytes) && std::any_of(store.value, store.value + bytes, [](char c) { return c; }))
-    std::memset(to, kPoison, bytes);
+  // The store may also land early, so what was there is lost. Zeros are exempt: warpgroups clear the same rows.
+  if (std::any_of(store.value, store.value + bytes, [](char c) { return c; })) std::memset(to, kPoison, bytes);
   unfenced[self.thread].push_back(store);
 }
 

@@ -23,6 +23,8 @@ struct Queue {
 };
 
 Queue queues[1024];
+int64_t multiply_adds;
+bool in_step;  // the card ties a warpgroup's warps together in a way that is not documented, so both extremes are tried
 
 const float* table(bool bfloat16) {
   static const auto tables = [] {
@@ -64,6 +66,7 @@ void compute(OfLane of_lane) {
   static float a[16][256], b[16][256], c[16][256];
   const Product& product = of_lane(0);
   const float* values = table(product.bfloat16);
+  multiply_adds += 16 * 16 * product.n;
   read_operand(b, product.b, product.b_transposed, 0, product.n, values);
   if (!product.a_registers) read_operand(a, product.a, product.a_transposed, self.thread / kWarp % 4 * 16, 16, values);
   for (int lane = 0; lane < kWarp; ++lane) {
@@ -119,6 +122,7 @@ void mma_commit() {
 void mma_wait(int pending) {
   auto& committed = queues[self.thread].committed;
   const size_t ending = committed.size() - std::min<size_t>(committed.size(), pending);
+  if (in_step) named_barrier(kNamedBarriers + self.thread / 128, 128, true);
   exchange(0, "wgmma.wait_group");
   if (self.thread % kWarp == 0) compute_groups(ending);
   exchange(0, "wgmma.wait_group's end");
@@ -126,6 +130,7 @@ void mma_wait(int pending) {
 }
 
 void reset_products() {
+  in_step = random_below(3) == 0;
   for (int t = 0; t < block_threads(); ++t) {
     queues[t].open = {};
     queues[t].committed.clear();
@@ -148,3 +153,5 @@ uint16_t from_float(float value, bool bfloat16) {
 }
 
 }  // namespace emulator
+
+extern "C" __attribute__((visibility("default"))) int64_t emulator_multiply_adds() { return emulator::multiply_adds; }

@@ -45,7 +45,7 @@ struct NamedBarrier {
 
 Fiber fibers[kMaxThreads];
 Warp warps[kMaxThreads / kWarp];
-NamedBarrier barriers[16];
+NamedBarrier barriers[kNamedBarriers + kMaxThreads / 128];
 jmp_buf scheduler;
 const std::function<void()>* body;
 std::string failure;
@@ -177,7 +177,7 @@ const uint64_t* exchange(uint64_t value, const char* what) {
 }
 
 void named_barrier(int id, int threads, bool wait) {
-  require(0 <= id && id < 16 && threads % kWarp == 0, "bad named barrier");
+  require(0 <= id && id < int(std::size(barriers)) && threads % kWarp == 0, "bad named barrier");
   NamedBarrier& barrier = barriers[id];
   exchange(0, "a named barrier's entry");
   const uint32_t round = barrier.round;

@@ -37,8 +37,12 @@ inline int block_count() { return emulator::self.blocks; }
 
 inline void sync_block() { emulator::named_barrier(0, emulator::block_threads(), true); }
 inline void sync_warp() { emulator::exchange(0, "sync_warp"); }
-inline void barrier_sync(int id, int threads) { emulator::named_barrier(id, threads, true); }
-inline void barrier_arrive(int id, int threads) { emulator::named_barrier(id, threads, false); }
+inline void named_barrier(int id, int threads, bool wait) {
+  emulator::require(id < emulator::kNamedBarriers, "no such named barrier");
+  emulator::named_barrier(id, threads, wait);
+}
+inline void barrier_sync(int id, int threads) { named_barrier(id, threads, true); }
+inline void barrier_arrive(int id, int threads) { named_barrier(id, threads, false); }
 
 template <int Count>
 void grow_registers() { emulator::set_registers(Count, true); }

@@ -1,0 +1,51 @@
+"""Work follows the allowed pairs. These count the emulated tensor cores' operations."""
+
+import pytest
+import torch
+
+import attnmask
+from attnmask.cuda_backend.heuristics import SHORT
+from tests.cuda.schedules import use_card, use_tilings
+
+pytestmark = pytest.mark.slow
+TOKEN = torch.arange(512)[None]
+
+
+@pytest.fixture
+def blocks(emulator, monkeypatch):
+    """Counts the 64 x 64 blocks of pairs that the forward kernel and the dk and dv kernel visit."""
+    emulator.install(monkeypatch)
+    use_card(monkeypatch, multiprocessors=2)
+    use_tilings(monkeypatch, SHORT)
+
+    def count(*mask, **rules):
+        qkv = [torch.randn(1, 1, 512, 64, dtype=torch.float16, requires_grad=name != "q") for name in "qkv"]
+        counts = [emulator.library.emulator_multiply_adds()]
+        out = attnmask.attention(*qkv, *mask, backend="cuda", **rules)
+        counts.append(emulator.library.emulator_multiply_adds())
+        torch.autograd.grad(out.sum(), qkv[1:])
+        counts.append(emulator.library.emulator_multiply_adds())
+        return (counts[1] - counts[0]) / (2 * 64**3), (counts[2] - counts[1]) / (4 * 64**3)
+
+    return count
+
+
+def test_documents_visit_only_themselves(blocks):
+    ids = TOKEN // 128
+    assert blocks() == (64, 64)
+    assert blocks(segment_ids=ids) == blocks((ids == ids.T)[None, None]) == (16, 16)
+    assert blocks(segment_ids=ids, causal=True) == (12, 12)
+
+
+def test_padding_costs_nothing(blocks):
+    assert blocks(segment_ids=TOKEN < 64, pad_id=0) == (1, 1)
+
+
+def test_steps_are_skipped_inside_an_interval(blocks):
+    assert blocks(key_mask=(TOKEN < 64) | (TOKEN >= 448)) == (16, 16)
+    assert blocks(segment_ids=TOKEN // 64 % 2) == (32, 32)
+    assert blocks(((TOKEN.T // 64 + TOKEN // 64) % 4 == 0)[None, None]) == (16, 16)
+
+
+def test_the_streamed_side_starts_at_its_first_token(blocks):
+    assert blocks(key_mask=(TOKEN >= 30) & (TOKEN < 94))[0] == 8
