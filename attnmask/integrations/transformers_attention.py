@@ -17,8 +17,6 @@ UNSERVED = {
     "output_attentions": "attnmask never forms the attention weights, so output_attentions needs eager attention.",
     "indices": "attnmask does not serve attention over keys that an indexer selects.",
     "block_indices": "attnmask does not serve attention over blocks that an indexer selects.",
-    "block_table": "attnmask does not serve the paged cache of continuous batching.",
-    "read_index": "attnmask does not serve the paged cache of continuous batching.",
 }
 
 

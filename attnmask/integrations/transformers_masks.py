@@ -74,9 +74,8 @@ def plan_mask(
         _check_coverage(attention_mask, q_offset, q_length, keys.stop)
         rules["key_mask"] = _at(attention_mask, keys, False)
     if packing is not None:
-        segments, live, branches, is_packed = (x if x is None else x.to(device) for x in packing)
-        packing = Packing(segments, live, branches, is_packed)
-        rules["segment_ids"] = _at(segments, keys)
+        packing = packing.to(device)
+        rules["segment_ids"] = _at(packing.segments, keys)
 
     form = read(mask_function)
     if form is not None and form["causal"] and "blocks" not in form and form.get("window", 1) < 1:

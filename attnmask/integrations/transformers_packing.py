@@ -24,6 +24,10 @@ class Packing(NamedTuple):
     branches: Tensor | None
     is_packed: Tensor  # one bool for the batch
 
+    def to(self, device: torch.device | str) -> "Packing":
+        branches = None if self.branches is None else self.branches.to(device)
+        return Packing(self.segments.to(device), self.live.to(device), branches, self.is_packed.to(device))
+
 
 class Scope:
     """What the outermost call of a model knows, and transformers does not hand on to the mask function."""
@@ -37,7 +41,8 @@ class Scope:
 
 
 class _Running(threading.local):
-    scope: Scope | None = None
+    def __init__(self) -> None:
+        self.scope: Scope | None = None  # no class default, which Dynamo would read in place of the thread's value
 
 
 running = _Running()

@@ -272,3 +272,18 @@ def test_new_lengths_compile_nothing():
         with torch.compiler.set_stance(stance):
             output = compiled(tokens, attention_mask=ids, labels=tokens)
         assert_as_apart(stock, model, output, tokens, ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["text model", "broken graph"])
+def test_packing_crosses_the_edge_of_a_compiled_region(part):
+    torch.compiler.reset()
+    stock, model = tiny_pair("llama", use_cache=False)
+    if part == "text model":
+        model.model.compile(fullgraph=True, backend="eager")
+    else:
+        model.model.embed_tokens.register_forward_hook(lambda *call: torch._dynamo.graph_break())
+        model.compile(backend="eager")
+    for ids in (PACKED, PACKED.flip(1)):
+        tokens = tokens_like(ids)
+        assert_as_apart(stock, model, model(tokens, attention_mask=ids, labels=tokens), tokens, ids)
