@@ -74,13 +74,20 @@ case "$output" in *csrc/launch/*.o) kept="{cache}/$(basename "$output")" ;; *) e
     return env
 
 
-@pytest.fixture
-def python(tmp_path):
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
     """A new environment that borrows this one's dependencies."""
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    (packages,) = (tmp_path / "env").glob("lib/python*/site-packages")
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    return tmp_path / "env/bin/python"
+    return folder
+
+
+@pytest.fixture
+def python(venv):
+    yield venv / "bin/python"
+    run(venv / "bin/python", "-m", "pip", "uninstall", "--yes", "attnmask")
 
 
 @pytest.mark.parametrize("source", ["wheel", "checkout", "git"])
@@ -97,7 +104,7 @@ def test_an_install_trains_a_model(source, with_nvcc, checkout, build_env, pytho
 
     elsewhere = {"cwd": tmp_path, "env": environment(with_nvcc=False)}
     location, has_kernels = run(python, "-c", REPORT, **elsewhere).rsplit(maxsplit=1)
-    assert Path(location).is_relative_to(tmp_path / "env")
+    assert Path(location).is_relative_to(python.parents[1])
     assert has_kernels == str(with_nvcc)
     assert "loss" in run(python, shutil.copy(ROOT / "examples/train_packed.py", tmp_path), "--steps", "2", **elsewhere)
 
