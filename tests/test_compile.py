@@ -8,13 +8,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+pytest.importorskip("triton")
 
 CAPABILITIES = (80, 86, 90, 100)
 
 
-def compile_in_child(*arguments):
+def run_in_child(module, *arguments):
     environment = os.environ | {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.compile_cases", *map(str, arguments)]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert child.returncode == 0, child.stdout[-2000:] + child.stderr[-6000:]
 
@@ -23,9 +26,14 @@ def compile_in_child(*arguments):
 @pytest.mark.parametrize("case", ["half_tiles", "single_tiles", "features", "windows", "planners"])
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_compiles_and_fits(capability, case):
-    compile_in_child(capability, case)
+    run_in_child("tests.compile_cases", capability, case)
 
 
 @pytest.mark.parametrize("case", ["fast_path", "new_sizes_compile_nothing"])
 def test_on_hopper(case):
-    compile_in_child(90, case)
+    run_in_child("tests.compile_cases", 90, case)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver runs in every other test")
+def test_arguments_reach_the_driver(tmp_path):
+    run_in_child("tests.stub_driver", tmp_path)

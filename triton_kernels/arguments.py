@@ -113,6 +113,7 @@ class Config(NamedTuple):
     STREAMED: int  # rows of one step
     FIELDS: int  # of the plan; 0 without one
     SPLIT: bool
+    SLICED: bool  # whether no operand is held, and products read theirs from memory
     RAW: bool
     SOFTCAP: bool
     KEY_BIAS: bool  # whether all of a tile's queries have the same bias
@@ -175,6 +176,7 @@ def describe(
         STREAMED=tile.queries if by_key else tile.keys,
         FIELDS=fields,
         SPLIT=splits > 1,
+        SLICED=q.element_size() == 4 and max(dim, v.shape[3]) > 64,
         RAW=call.raw_scores,
         SOFTCAP=call.softcap is not None,
         KEY_BIAS=bias_strides is not None and bias_strides.token == 0 and (pack == 1 or bias_strides.head == 0),

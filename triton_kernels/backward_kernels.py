@@ -71,15 +71,6 @@ def load_keys(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Keys
 
 
 @triton.jit
-def _products(of_queries: tl.tuple, of_keys: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    if C.BY_KEY:
-        products = operands.pair_products(of_keys, of_queries, C.PRECISION)
-    else:
-        products = operands.pair_products(of_queries, of_keys, C.PRECISION)
-    return products
-
-
-@triton.jit
 def pair_gradients(
     queries: Queries,
     keys: Keys,
@@ -92,15 +83,17 @@ def pair_gradients(
     C: tl.constexpr,
 ) -> tl.tuple:
     """The weights after dropout, the logits' gradient, and that gradient before the softcap."""
-    score, slope = scores.score(_products(queries.q, keys.k, C), bias, at, layout, tile, step, TESTED, C)
+    raw = scores.products(queries.q, keys.k, at, layout, tile, step, C)
+    score, slope = scores.score(raw, bias, at, layout, tile, step, TESTED, C)
     lead = score - scores.by_query(queries.top, C)
-    if at.q.dtype.element_ty == tl.float32 or not C.RAW:
-        # A huge score may round otherwise than in the forward pass. No weight exceeds the largest, and a key that
-        # had all the weight still has: the others lay at least 24 powers of two below it.
+    # A huge score may round otherwise than in the forward pass, but no weight can exceed the largest.
+    if at.q.dtype.element_ty == tl.float32:  # and a key that had all the weight led the rest by 24 powers of two
         nearly_top = (queries.spread - 1) * (12 / layout.number.unit)
         lead = tl.where(lead > scores.by_query(nearly_top, C), 0.0, lead)
+    elif not C.RAW:
+        lead = tl.minimum(lead, 0.0, tl.PropagateNan.ALL)
     weights = tl.exp2(lead * layout.number.unit - scores.by_query(queries.log2_sum, C))
-    used, grad_weights = weights, _products(queries.grad_out, keys.v, C)
+    used, grad_weights = weights, scores.products(queries.grad_out, keys.v, at, layout, tile, step, C, VALUES=True)
     if at.seed is not None:
         factor = tl.where(scores.kept(at, layout, tile, step, C), layout.number.keep_scale, 0.0)
         used, grad_weights = weights * factor, grad_weights * factor

@@ -38,10 +38,12 @@ def absorb(
     C: tl.constexpr,
 ) -> Softmax:
     """Takes one step's keys into the softmax. `held` is q, and with `HOLD_BIAS` also the bias."""
-    k = operands.load(at.k, layout.k, step.rows, C.DIM)
-    v = operands.load(at.v, layout.v, step.rows, C.V_DIM)
+    # Loaded after the product, the bias would make Triton run the softmax in the layout of that load.
     bias = held[1] if C.HOLD_BIAS else scores.load_bias(at, layout, tile, step, C)
-    score, _ = scores.score(operands.pair_products(held[0], k, C.PRECISION), bias, at, layout, tile, step, TESTED, C)
+    k = operands.load(at.k, layout.k, step.rows, C.DIM)
+    raw = scores.products(held[0], k, at, layout, tile, step, C)
+    v = operands.load(at.v, layout.v, step.rows, C.V_DIM)
+    score, _ = scores.score(raw, bias, at, layout, tile, step, TESTED, C)
     top = tl.maximum(state.top, tl.max(score, 1))
     weights = tl.exp2((score - top[:, None]) * layout.number.unit)
     shrink = tl.exp2((state.top - top) * layout.number.unit)

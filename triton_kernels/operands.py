@@ -10,6 +10,8 @@ import triton.language as tl
 
 from attnmask.triton_kernels.launch import Strides
 
+SLICE = tl.constexpr(32)
+
 
 class Rows(NamedTuple):
     """Where a tile's rows lie in a `[batch, head, token, column]` tensor."""
@@ -84,21 +86,24 @@ def row_addresses(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def _address(
-    base: tl.tensor, strides: Strides, rows: Rows, wanted: tl.tensor, DIM: tl.constexpr, PART: tl.constexpr
+    base: tl.tensor, strides: Strides, rows: Rows, wanted: tl.tensor, column: tl.tensor, DIM: tl.constexpr
 ) -> tl.tuple:
-    column = part_start(DIM, PART) + tl.arange(0, part_width(DIM, PART))
-    row = row_addresses(base, strides, rows)
     inside = wanted[:, None]
-    if part_start(DIM, PART) + part_width(DIM, PART) > DIM:
+    if DIM % column.shape[0] != 0:
         inside = inside & (column < DIM)[None, :]
-    return row[:, None] + offsets(column, strides.column, strides)[None, :], inside
+    return row_addresses(base, strides, rows)[:, None] + offsets(column, strides.column, strides)[None, :], inside
+
+
+@triton.jit
+def _columns(DIM: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
+    return part_start(DIM, PART) + tl.arange(0, part_width(DIM, PART))
 
 
 @triton.jit
 def load(base: tl.tensor, strides: Strides, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
     parts = ()
     for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.live, DIM, part)
+        address, inside = _address(base, strides, rows, rows.live, _columns(DIM, part), DIM)
         parts += (tl.load(address, inside, 0.0),)
     return parts
 
@@ -108,7 +113,7 @@ def store(
     base: tl.tensor, strides: Strides, rows: Rows, parts: tl.tuple, DIM: tl.constexpr, ADD: tl.constexpr = False
 ) -> None:
     for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.exists, DIM, part)
+        address, inside = _address(base, strides, rows, rows.exists, _columns(DIM, part), DIM)
         if ADD:
             tl.atomic_add(address, parts[part], inside, sem="relaxed")
         else:
@@ -154,6 +159,27 @@ def pair_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tenso
     total = tl.dot(a[0], tl.trans(b[0]), input_precision=PRECISION)
     for part in tl.static_range(1, len(a)):
         total = tl.dot(a[part], tl.trans(b[part]), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def sliced_pair_products(
+    a: tl.tensor,
+    a_strides: Strides,
+    a_rows: Rows,
+    b: tl.tensor,
+    b_strides: Strides,
+    b_rows: Rows,
+    DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`a @ b.T` from memory, a slice of the head at a time: a wide fp32 tile, split in two for accuracy, fits nowhere."""
+    total = tl.zeros([a_rows.token.shape[0], b_rows.token.shape[0]], tl.float32)
+    for first in range(0, DIM, SLICE):
+        a_address, a_inside = _address(a, a_strides, a_rows, a_rows.live, first + tl.arange(0, SLICE), DIM)
+        b_address, b_inside = _address(b, b_strides, b_rows, b_rows.live, first + tl.arange(0, SLICE), DIM)
+        a_slice, b_slice = tl.load(a_address, a_inside, 0.0), tl.load(b_address, b_inside, 0.0)
+        total = tl.dot(a_slice, tl.trans(b_slice), total, input_precision=PRECISION)
     return total
 
 

@@ -7,7 +7,7 @@ from attnmask.triton_kernels.arguments import Layout, Pointers
 from attnmask.triton_kernels.constants import DRAW_BITS, INF, LOG2_E, MIX_A, MIX_B
 from attnmask.triton_kernels.integers import mix, shift_right
 from attnmask.triton_kernels.launch import Strides
-from attnmask.triton_kernels.operands import Rows, offsets, row_addresses
+from attnmask.triton_kernels.operands import Rows, offsets, pair_products, row_addresses, sliced_pair_products
 from attnmask.triton_kernels.walk import Step, Tile, hide
 
 
@@ -33,6 +33,39 @@ def query_offsets(layout: Layout, queries: Rows, ROWS: tl.constexpr = 1) -> tl.t
     """Into the first row of a contiguous `[B, Hq, ROWS, Lq]`."""
     pitch = ROWS * layout.size.q_len
     return (queries.batch * layout.size.heads + queries.head) * pitch + (queries.sibling * pitch + queries.token)
+
+
+@triton.jit
+def products(
+    of_queries: tl.tuple,
+    of_keys: tl.tuple,
+    at: Pointers,
+    layout: Layout,
+    tile: Tile,
+    step: Step,
+    C: tl.constexpr,
+    VALUES: tl.constexpr = False,
+) -> tl.tensor:
+    """`q . k` for each pair, or with `VALUES`, `grad_out . v`. With `SLICED`, the loaded operands go unused."""
+    if C.SLICED:
+        queries, keys = sides(tile, step, C)
+        if VALUES and C.BY_KEY:
+            result = sliced_pair_products(
+                at.v, layout.v, keys, at.grad_out, layout.grad_out, queries, C.V_DIM, C.PRECISION
+            )
+        elif VALUES:
+            result = sliced_pair_products(
+                at.grad_out, layout.grad_out, queries, at.v, layout.v, keys, C.V_DIM, C.PRECISION
+            )
+        elif C.BY_KEY:
+            result = sliced_pair_products(at.k, layout.k, keys, at.q, layout.q, queries, C.DIM, C.PRECISION)
+        else:
+            result = sliced_pair_products(at.q, layout.q, queries, at.k, layout.k, keys, C.DIM, C.PRECISION)
+    elif C.BY_KEY:
+        result = pair_products(of_keys, of_queries, C.PRECISION)
+    else:
+        result = pair_products(of_queries, of_keys, C.PRECISION)
+    return result
 
 
 @triton.jit
@@ -92,7 +125,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def score(
-    products: tl.tensor,
+    raw: tl.tensor,
     bias: tl.tensor,
     at: Pointers,
     layout: Layout,
@@ -102,9 +135,9 @@ def score(
     C: tl.constexpr,
 ) -> tl.tuple:
     """Scores in the units of `Call.raw_scores`, `-inf` where hidden; and the softcap's slope."""
-    scores, factor, slope = products, layout.number.scale, 1.0
+    scores, factor, slope = raw, layout.number.scale, 1.0
     if C.SOFTCAP:
-        scores, factor = _tanh(products * (factor / layout.number.softcap)), layout.number.softcap
+        scores, factor = _tanh(raw * (factor / layout.number.softcap)), layout.number.softcap
         slope = 1 - scores * scores
     if not C.RAW:  # spelt out as one operation, so that every kernel rounds a huge bias alike
         scores = tl.fma(scores, tl.full(scores.shape, factor, tl.float32), tl.broadcast_to(bias, scores.shape))

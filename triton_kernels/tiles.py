@@ -38,9 +38,9 @@ HALF = {
 SINGLE = {
     32: _tiles((64, 32, 4, 3), (64, 32, 4, 3), (32, 64, 4, 2)),
     64: _tiles((64, 32, 4, 2), (64, 32, 4, 2), (16, 64, 4, 2)),
-    128: _tiles((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
-    256: _tiles((16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-    512: _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    128: _tiles((64, 32, 4, 3), (64, 32, 4, 3), (32, 32, 8, 3)),
+    256: _tiles((64, 32, 8, 2), (32, 32, 8, 3), (32, 32, 8, 3)),
+    512: _tiles((16, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 2)),
 }
 # Overrides for 16-bit inputs on cards with more shared memory.
 AMPERE = {
@@ -104,13 +104,11 @@ def window_tile(call: Call, backward: bool) -> Tile | None:
     shared_bias = call.table is not None if call.bias is None else call.bias.shape[0] == 1 < call.bias.shape[2]
     if not shared_bias or batch < 8 or heads != call.k.shape[1] or _head_class(call) > 32 or q_len <= FEW_QUERIES:
         return None
-    if backward:
-        if max(q_len, kv_len) > 1024:
-            return None
-        return Tile(64, 64, 8 if single else 4, 2) if single or q_len <= 64 else Tile(128, 64, 8, 3)
-    if kv_len <= 128:
-        return Tile(64, 64 if kv_len <= 64 else 128, 4, 2 if single else 3)
-    return Tile(32, 256, 4, 2) if kv_len <= 256 and not single else None
+    if not backward:  # beyond this, a whole row of the bias no longer fits the registers beside the scores
+        return Tile(64, 64 if kv_len <= 64 else 128, 4, 2 if single else 3) if kv_len <= 128 else None
+    if max(q_len, kv_len) > 1024:
+        return None
+    return Tile(64, 64, 4, 2) if single or q_len <= 64 else Tile(128, 64, 8, 3)
 
 
 def bias_gradient_tile(call: Call) -> Tile:

@@ -1,10 +1,23 @@
 """Attention in PyTorch operations over the tiles that the plan keeps: for CPUs, Apple GPUs and fp64."""
 
-from attnmask.call import Call
-from attnmask.torch_backend.passes import backward, forward
+import torch
+from torch import Tensor
 
-__all__ = ["backward", "forward", "refusal"]
+from attnmask.call import LSE, Call, Gradients, Needs, Saved
+from attnmask.torch_backend import fused, passes
 
 
 def refusal(call: Call, backward: bool) -> None:
     """This backend serves every call."""
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    with torch._C._DisableAutocast():
+        return fused.forward(call) or passes.forward(call)
+
+
+def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
+    with torch._C._DisableAutocast():
+        qkv = fused.backward(call, saved)
+        # Only sinks and biases have a use for delta, and the fused kernel takes neither.
+        return passes.backward(call, saved, needs) if qkv is None else Gradients(saved.stats[:, :, LSE], *qkv)

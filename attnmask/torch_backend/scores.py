@@ -18,6 +18,15 @@ def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
     return x.reshape(x.shape[0], kv_heads, -1, x.shape[3])
 
 
+def per_logit(call: Call) -> float:
+    """Scores, and TOP, count powers of two where nothing is added to them, which saves a pass over each tile."""
+    return LOG2_E if call.raw_scores else 1.0
+
+
+def q_factor(call: Call) -> float:
+    return call.score_scale * per_logit(call)
+
+
 def bias_tile(bias: Tensor, strip: Strip, tile: Tile) -> Tensor:
     parts = (*strip.index, tile.keys)
     return bias[tuple(slice(None) if size == 1 else part for size, part in zip(bias.shape, parts, strict=True))]
@@ -29,7 +38,7 @@ def table_index(call: Call, strip: Strip, tile: Tile) -> Tensor:
 
 
 def logits(call: Call, scaled_q: Tensor, k: Tensor, strip: Strip, tile: Tile) -> tuple[Tensor, Tensor | None]:
-    """Logits `[rows, Hq, queries, keys]`, `-inf` where hidden; and, with a softcap, the tanh that it took."""
+    """Scores `[rows, Hq, queries, keys]`, `-inf` where hidden; and, with a softcap, the tanh that it took."""
     scores = (scaled_q @ k.mT).view(k.shape[0], call.q.shape[1], -1, k.shape[2])
     squashed = None
     if call.softcap is not None:
@@ -41,13 +50,14 @@ def logits(call: Call, scaled_q: Tensor, k: Tensor, strip: Strip, tile: Tile) ->
     for term in terms:
         scores += term.masked_fill(term < hides_below(term.dtype), -torch.inf)
     if tile.allowed is not None:
-        scores.masked_fill_(~tile.allowed, -torch.inf)
+        scores[..., tile.tested].masked_fill_(~tile.allowed, -torch.inf)
     return scores, squashed
 
 
-def exponentiate(scores: Tensor, top: Tensor) -> Tensor:
-    """`exp(scores - top)` in place. `exp2` has no slow path for `-inf`, which `exp` has on x86."""
-    return scores.sub_(top).mul_(LOG2_E).exp2_()
+def exponentiate(call: Call, scores: Tensor, top: Tensor) -> Tensor:
+    """The weights relative to `top`, in place. `exp2` has no slow path for `-inf`, which `exp` has on x86."""
+    scores -= top
+    return (scores if call.raw_scores else scores.mul_(LOG2_E)).exp2_()
 
 
 def dropout_factors(call: Call, strip: Strip, tile: Tile, dtype: torch.dtype) -> Tensor:

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from attnmask.call import Call
 from attnmask.plan import HI, LO, SOLID, Plan, allowed_pairs
 
-# Scores in one tile: enough to hide the cost of launching a dozen operations, few enough to stay in cache.
-_TILE_SCORES = 2**20
+# A thread's share of a tile: enough to hide the cost of launching a dozen operations, few enough to stay in cache.
+_TILE_ELEMENTS = 2**19
 _MIN_KEYS = 256
 
 
@@ -41,8 +41,9 @@ class Strip(NamedTuple):
 
 class Tile(NamedTuple):
     keys: slice
-    allowed: Tensor | None  # [rows|1, heads|1, queries, keys]; None if all pairs are
-    unseen: Tensor | None  # [rows|1, KV heads|1, keys, 1]: keys that may hold NaN; None if there are none
+    tested: slice = slice(0)  # the columns that may hold a hidden pair
+    allowed: Tensor | None = None  # for those, [rows|1, heads|1, queries, keys]
+    unseen: Tensor | None = None  # [rows|1, KV heads|1, keys, 1]: keys that may hold NaN; None if there are none
 
 
 def strips(call: Call) -> Iterator[Strip]:
@@ -55,8 +56,10 @@ def strips(call: Call) -> Iterator[Strip]:
         reach = math.ceil((plan.queries[:, :, HI] - plan.queries[:, :, LO]).float().mean())
     # A strip visits about `height` keys more than its queries need, so short documents get low strips.
     height = min(q_len, 64 if reach < 512 else 128 if reach < 2048 else 256)
-    together = max(1, min(batch, _TILE_SCORES // (heads * height * min(kv_len, 2 * reach + height))))
-    width = max(_MIN_KEYS, _TILE_SCORES // (together * heads * height))
+    per_key = heads * height + call.k.shape[1] * call.k.shape[3]  # its scores, and its widened or gathered copy
+    budget = _TILE_ELEMENTS * min(torch.get_num_threads(), 16) if call.q.is_cpu else _TILE_ELEMENTS * 64
+    together = max(1, min(batch, budget // (per_key * min(kv_len, 2 * reach + height))))
+    width = max(_MIN_KEYS, budget // (together * per_key))
     for first_row in range(0, batch, together):
         rows = slice(first_row, min(batch, first_row + together))
         part = None if plan is None else _plan_rows(plan, rows)
@@ -88,21 +91,28 @@ def tiles(strip: Strip, kv_heads: int) -> Iterator[Tile]:
     for first in range(strip.start, strip.end, strip.width):
         last = min(strip.end, first + strip.width)
         if strip.plan is None or (strip.open_start <= first and last <= strip.open_end):
-            yield Tile(slice(first, last), None, None)
-            continue
-        device = strip.plan.queries.device
-        i, j = (
-            torch.arange(a, b, device=device) for a, b in ((strip.queries.start, strip.queries.stop), (first, last))
-        )
-        allowed = allowed_pairs(strip.plan, i, j)
-        seen = allowed.view(torch.uint8).amax(2)
-        if seen.shape[1] > 1:
-            seen = seen.unflatten(1, (kv_heads, -1)).amax(2)
-        if seen.all():
-            yield Tile(slice(first, last), allowed, None)
-        elif len(needed := seen.amax((0, 1)).nonzero()):
-            kept = slice(int(needed[0]), int(needed[-1]) + 1)
-            unseen = seen[:, :, kept, None] == 0
-            yield Tile(
-                slice(first + kept.start, first + kept.stop), allowed[..., kept], unseen if unseen.any() else None
-            )
+            yield Tile(slice(first, last))
+        elif (tile := _tested_tile(strip, strip.plan, first, last, kv_heads)) is not None:
+            yield tile
+
+
+def _tested_tile(strip: Strip, plan: Plan, first: int, last: int, kv_heads: int) -> Tile | None:
+    """Trimmed to the keys that are seen; None if none are."""
+    bounds = (strip.queries.start, strip.queries.stop), (first, last)
+    allowed = allowed_pairs(plan, *(torch.arange(*ends, device=plan.queries.device) for ends in bounds))
+    seen = allowed.view(torch.uint8).amax(2)
+    if seen.shape[1] > 1:
+        seen = seen.unflatten(1, (kv_heads, -1)).amax(2)
+    kept, unseen = slice(0, last - first), None
+    if not seen.all():
+        if (kept := _extent(seen.amax((0, 1)))).start == kept.stop:
+            return None
+        unseen = None if seen[..., kept].all() else seen[..., kept, None] == 0
+    allowed = allowed[..., kept]
+    tested = _extent(allowed.view(torch.uint8).amin((0, 1, 2)) == 0)
+    return Tile(slice(first + kept.start, first + kept.stop), tested, allowed[..., tested], unseen)
+
+
+def _extent(flags: Tensor) -> slice:
+    found = flags.nonzero()
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)

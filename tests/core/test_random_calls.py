@@ -60,7 +60,7 @@ def random_schedule(rng, backend):
     """Small tiles and eager splitting, so that short inputs take the paths of long ones."""
     with contextlib.ExitStack() as stack:
         if backend.name == "torch" and rng.random() < 0.5:
-            patches = {"_TILE_SCORES": rng.choice([1, 30_000]), "_MIN_KEYS": 24}
+            patches = {"_TILE_ELEMENTS": rng.choice([1, 30_000]), "_MIN_KEYS": 24}
             stack.enter_context(mock.patch.multiple("attnmask.torch_backend.tiles", **patches))
         if backend.name == "triton" and rng.random() < 0.4:
             stack.enter_context(mock.patch("attnmask.triton_kernels.launch._prepared", {}))
