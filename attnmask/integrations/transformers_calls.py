@@ -27,6 +27,8 @@ from attnmask.integrations.transformers_packing import (
     running,
 )
 
+_PACKING_KEYWORDS = frozenset(["attention_mask", "branch_ids", "seq_idx", "cu_seq_lens_q"])
+
 
 class _Method:
     """Takes the model first, like a function of its class. Unlike a closure, it survives copying and pickling."""
@@ -61,6 +63,8 @@ class _Method:
             raise ValueError(f"{type(model).__name__} has no attention that attn_implementation={NAME!r} reaches.")
         if kwargs.get("output_attentions", traits.text_config.output_attentions):  # not all pass it to their layers
             raise ValueError(UNSERVED["output_attentions"])
+        if self.__name__ == "forward" and traits.is_textless and _PACKING_KEYWORDS.isdisjoint(kwargs):
+            return stock(*args, **kwargs)  # with no side effect, so that a checkpoint around a vision tower compiles
         scope = running.scope = Scope(getattr(model, FAMILY), traits.text_config)
         try:
             if self.__name__ == "generate":

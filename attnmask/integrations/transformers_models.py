@@ -34,6 +34,7 @@ class Traits(NamedTuple):
     longest_row: int | None
     shifts_labels: bool
     is_served: bool
+    is_textless: bool  # takes neither tokens nor a mask
 
 
 class Family:
@@ -66,6 +67,7 @@ def traits_of(model: PreTrainedModel, attending: set[nn.Module]) -> Traits:
         int(config.floor_scale) - 1 if getattr(config, "attn_temperature_tuning", False) else None,
         isinstance(model, GenerationMixin),
         any(module in attending for module in model.modules()),
+        {"input_ids", "inputs_embeds", "decoder_input_ids", "attention_mask"}.isdisjoint(parameters),
     )
 
 

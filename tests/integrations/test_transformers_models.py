@@ -91,6 +91,18 @@ def test_image_models(kind):
     assert_as_eager(*tiny_pair(kind, ""), lambda m: m(images).last_hidden_state)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_around_a_vision_tower_compiles():
+    torch.compiler.reset()
+    stock, model = tiny_pair("clip_vision_model", "")
+    images = torch.randn(2, 3, 8, 8, device=DEVICE)
+
+    def run(tower):
+        return torch.utils.checkpoint.checkpoint(lambda x: tower(x)[0], images, use_reentrant=False)
+
+    assert_same(both_passes(model, torch.compile(run, fullgraph=True, backend="aot_eager")), both_passes(stock, run))
+
+
 def test_clip():
     inputs = {"input_ids": tokens_like(PADDED[:2]), "pixel_values": torch.randn(3, 3, 8, 8, device=DEVICE)}
     assert_as_eager(*tiny_pair("clip", ""), lambda m: m(**inputs, attention_mask=PADDED[:2]).logits_per_text)

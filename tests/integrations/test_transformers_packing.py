@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnmask
-from tests.integrations.stock import DEVICE, OpCounts, assert_same, profiled_counts
+from tests.integrations.stock import DEVICE, OpCounts, assert_as_accurate, assert_same, profiled_counts
 from tests.integrations.transformers_cases import (
     PACKED,
     PADDED,
@@ -56,31 +56,40 @@ WAYS = {
 }
 
 
-def check_way(stock, model, way, text=None):
+def run_packed(model, tokens, way):
     ids, describe = WAYS[way]
-    tokens = tokens_like(ids) if text is None else text[: ids.numel()].view(ids.shape)
     with attnmask_runs(dense=way.startswith("4D")) as counts:
         output = model(**{"input_ids": tokens, "labels": tokens, **describe(tokens, ids)})
     assert counts["_pack" if way.startswith("4D") else "_plan"] == 1
-    assert_as_apart(stock, model, output, tokens, ids)
+    return output
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_each_way_to_pack(kind, way):
-    check_way(*tiny_pair(kind), way)
+    stock, model = tiny_pair(kind)
+    ids = WAYS[way][0]
+    tokens = tokens_like(ids)
+    assert_as_apart(stock, model, run_packed(model, tokens, way), tokens, ids)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_pretrained_models(name):
+    """In fp32, some of stock SmolLM2's own gradients are off by 5e-4, so both are measured against fp64."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
-    model = attnmask.enable(copy.deepcopy(stock.to(DEVICE)))
-    # On random tokens, fp32 rounding alone moves a pretrained model's gradients by about the tolerance.
-    text = "The river rose in the night, and by morning the whole town had moved up the hill to wait. "
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text * 2, return_tensors="pt").input_ids[0].to(DEVICE)
-    for way in ("ids", "positions", "collator", "4D bool", "4D additive"):
-        check_way(stock, model, way, tokens)
+    model, exact = attnmask.enable(copy.deepcopy(stock.to(DEVICE))), copy.deepcopy(stock).double()
+    text = "The river rose in the night, and by morning the whole town had moved up the hill to wait. " * 2
+    text = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0].to(DEVICE)
+    for ids, ways in ((PACKED, ["ids", "4D bool", "4D additive"]), (FLAT, ["positions", "collator"])):
+        tokens, apart = text[: ids.numel()].view(ids.shape), []
+        for each in (stock, exact):
+            logits, loss = run_apart(each, tokens, ids)
+            apart.append(results(each, logits[ids != 0], loss))
+        for way in ways:
+            output = run_packed(model, tokens, way)
+            assert_same_values(output.loss, apart[0]["loss"])
+            assert_as_accurate(results(model, output.logits[ids != 0], output.loss), *apart)
 
 
 @pytest.mark.parametrize(
