@@ -83,8 +83,9 @@ class Gradients(NamedTuple):
     product and the `out . grad_out` in delta are equal, and a backend drops both: their difference is only rounding.
     """
 
-    # [B, Hq, Lq], in the dtype of `stats`: `out . grad_out - grad_lse`. Anything for a query that sees no key.
-    delta: Tensor
+    # [B, Hq, Lq], in the dtype of `stats`: `out . grad_out - grad_lse`. Read only where `needs.sinks`, and
+    # only for queries that see a key.
+    delta: Tensor | None
     q: Tensor | None = None
     k: Tensor | None = None
     v: Tensor | None = None

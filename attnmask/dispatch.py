@@ -50,8 +50,7 @@ def _refusal(backend: str, call: Call, backward: bool) -> str | None:
 
 def choose(call: Call, backward: bool) -> Choice:
     if call.backend is not None:
-        reason = _refusal(call.backend, call, backward)
-        if reason is not None:
+        if (reason := _refusal(call.backend, call, backward)) is not None:
             which = "backward" if backward else "forward"
             raise Refusal(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
         return Choice(call.backend, "it was asked for")
@@ -102,13 +101,13 @@ def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
     saved = Saved(out, stats.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous())
     # A bias that is the same for all keys moves the LSE and the sink's share only, so its gradient needs no pairs.
     row_bias = call.bias is not None and needs.bias and call.bias.shape[3] == 1
-    paired = needs._replace(bias=False) if row_bias else needs
+    paired = needs._replace(bias=False, sinks=call.sinks is not None) if row_bias else needs
     delta, *found = _backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)
     found.append(None)
     if needs.sinks or row_bias:
         empty = stats[:, :, LOG2_SUM] == torch.inf
-        to_lse = torch.zeros_like(delta) if grad_lse is None else grad_lse
-        to_sinks = torch.zeros_like(delta)
+        to_sinks = stats.new_zeros(empty.shape)
+        to_lse = to_sinks if grad_lse is None else grad_lse
         if call.sinks is not None:
             lse, sinks = stats[:, :, LSE], call.sinks[:, None]
             to_sinks = ((sinks - lse).exp() * to_lse.where(empty, -delta)).where(sinks != -torch.inf, 0)

@@ -10,7 +10,7 @@ from attnmask.call import LOG2_E, Call, hides_below
 from attnmask.triton_kernels.launch import Int64, Strides
 from attnmask.triton_kernels.tiles import Tile
 
-CALL_TENSORS = Call._fields.index("scale")
+CALL_TENSORS, STRIDED_TENSORS = Call._fields.index("scale"), Call._fields.index("queries")
 
 
 class Pointers(NamedTuple):
@@ -133,7 +133,9 @@ def precision(call: Call) -> str:
 
 
 def options_key(call: Call) -> tuple[Any, ...]:
-    return call.q.device, call.scale, call.softcap, call.dropout_p, precision(call)
+    """What decides a launch, beyond the layouts of the tensors before the plan's. Those are always contiguous."""
+    plan = None if call.queries is None else call.queries.shape
+    return call.q.device, plan, call.cells is None, call.scale, call.softcap, call.dropout_p, precision(call)
 
 
 def packed_heads(call: Call) -> int:

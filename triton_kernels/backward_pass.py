@@ -11,6 +11,7 @@ from attnmask.triton_kernels import backward_kernels as kernels
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (
     CALL_TENSORS,
+    STRIDED_TENSORS,
     Config,
     Layout,
     Pointers,
@@ -38,9 +39,13 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
         name: torch.empty_like(x) for name, x, needed in zip(("dq", "dk", "dv"), call, needs, strict=False) if needed
     }
     options = (*options_key(call), needs, torch.are_deterministic_algorithms_enabled())
-    for stage in prepared(_prepare, (*tensors, out, grad_out, grad_lse), options, call, at, found, needs):
+    for stage in prepared(
+        _prepare, (*call[:STRIDED_TENSORS], out, grad_out, grad_lse), options, call, at, found, needs
+    ):
         stage(at, found)
-    return Gradients(records[..., -1], *map(found.get, ("dq", "dk", "dv", "dbias", "dtable")))
+    return Gradients(
+        records[..., -1] if needs.sinks else None, *map(found.get, ("dq", "dk", "dv", "dbias", "dtable"))
+    )
 
 
 def _prepare(call: Call, at: Pointers, found: dict[str, Tensor], needs: Needs) -> list[Any]:

@@ -6,7 +6,15 @@ from triton import cdiv
 
 from attnmask.call import Call, new_outputs
 from attnmask.triton_kernels import tiles
-from attnmask.triton_kernels.arguments import CALL_TENSORS, Pointers, Sharing, describe, options_key, packed_heads
+from attnmask.triton_kernels.arguments import (
+    CALL_TENSORS,
+    STRIDED_TENSORS,
+    Pointers,
+    Sharing,
+    describe,
+    options_key,
+    packed_heads,
+)
 from attnmask.triton_kernels.bias_kernels import attend_windows
 from attnmask.triton_kernels.forward_kernels import attend, merge_splits
 from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
@@ -17,7 +25,7 @@ _MERGE_ROWS = 4
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, stats = new_outputs(call.q, call.v)
     tensors = call[:CALL_TENSORS]
-    launches, split_rows = prepared(_prepare, tensors, options_key(call), call, out)
+    launches, split_rows = prepared(_prepare, call[:STRIDED_TENSORS], options_key(call), call, out)
     if split_rows is None:
         at = Pointers(*tensors, out, stats)
     else:

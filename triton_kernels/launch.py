@@ -80,7 +80,7 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.layout, self.config = kernel, (programs, 1, 1), layout, config
         self.warps, self.stages, self.registers = warps, stages, registers
-        self._runner: Any = None
+        self._loaded: tuple[Any, ...] | None = None
 
     def __call__(self, at: Any, device: torch.device) -> None:
         if INTERPRETED:
@@ -89,9 +89,16 @@ class Launch:
             with torch.cuda.device(device):
                 self(at, device)
         else:
-            if self._runner is None:
-                self._runner = self.compile(at, card(device).shared_bytes)[self.grid]
-            self._runner(tuple([None if x is None else x.data_ptr() for x in at]), self.layout, self.config)
+            run, handles, current_stream = self._loaded or self._load(at, device)
+            addresses = tuple([None if x is None else x.data_ptr() for x in at])
+            run(*self.grid, current_stream(device.index), *handles, addresses, self.layout, self.config)
+
+    def _load(self, at: Any, device: torch.device) -> tuple[Any, ...]:
+        kernel = self.compile(at, card(device).shared_bytes)
+        run = kernel.run  # loads the binary, and so sets `function`
+        handles = kernel.function, kernel.packed_metadata, None, None, None  # no launch metadata and no hooks
+        self._loaded = run, handles, triton.runtime.driver.active.get_current_stream
+        return self._loaded
 
     def compile(self, at: Any, shared_bytes: int) -> Any:
         """With as many of the wanted pipeline stages as fit: a bias or a dense mask adds to each."""

@@ -86,24 +86,25 @@ def row_addresses(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def _address(
-    base: tl.tensor, strides: Strides, rows: Rows, wanted: tl.tensor, column: tl.tensor, DIM: tl.constexpr
+    base: tl.tensor,
+    strides: Strides,
+    rows: Rows,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tl.tuple:
-    inside = wanted[:, None]
-    if DIM % column.shape[0] != 0:
+    column, inside = first + tl.arange(0, WIDTH), wanted[:, None]
+    if DIM % WIDTH != 0:
         inside = inside & (column < DIM)[None, :]
     return row_addresses(base, strides, rows)[:, None] + offsets(column, strides.column, strides)[None, :], inside
-
-
-@triton.jit
-def _columns(DIM: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
-    return part_start(DIM, PART) + tl.arange(0, part_width(DIM, PART))
 
 
 @triton.jit
 def load(base: tl.tensor, strides: Strides, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
     parts = ()
     for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.live, _columns(DIM, part), DIM)
+        address, inside = _address(base, strides, rows, rows.live, part_start(DIM, part), part_width(DIM, part), DIM)
         parts += (tl.load(address, inside, 0.0),)
     return parts
 
@@ -113,7 +114,7 @@ def store(
     base: tl.tensor, strides: Strides, rows: Rows, parts: tl.tuple, DIM: tl.constexpr, ADD: tl.constexpr = False
 ) -> None:
     for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.exists, _columns(DIM, part), DIM)
+        address, inside = _address(base, strides, rows, rows.exists, part_start(DIM, part), part_width(DIM, part), DIM)
         if ADD:
             tl.atomic_add(address, parts[part], inside, sem="relaxed")
         else:
@@ -176,8 +177,8 @@ def sliced_pair_products(
     """`a @ b.T` from memory, a slice of the head at a time: a wide fp32 tile, split in two for accuracy, fits nowhere."""
     total = tl.zeros([a_rows.token.shape[0], b_rows.token.shape[0]], tl.float32)
     for first in range(0, DIM, SLICE):
-        a_address, a_inside = _address(a, a_strides, a_rows, a_rows.live, first + tl.arange(0, SLICE), DIM)
-        b_address, b_inside = _address(b, b_strides, b_rows, b_rows.live, first + tl.arange(0, SLICE), DIM)
+        a_address, a_inside = _address(a, a_strides, a_rows, a_rows.live, first, SLICE, DIM)
+        b_address, b_inside = _address(b, b_strides, b_rows, b_rows.live, first, SLICE, DIM)
         a_slice, b_slice = tl.load(a_address, a_inside, 0.0), tl.load(b_address, b_inside, 0.0)
         total = tl.dot(a_slice, tl.trans(b_slice), total, input_precision=PRECISION)
     return total

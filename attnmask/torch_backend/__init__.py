@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnmask.call import LSE, Call, Gradients, Needs, Saved
+from attnmask.call import Call, Gradients, Needs, Saved
 from attnmask.torch_backend import fused, passes
 
 
@@ -19,5 +19,4 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     with torch._C._DisableAutocast():
         qkv = fused.backward(call, saved)
-        # Only sinks and biases have a use for delta, and the fused kernel takes neither.
-        return passes.backward(call, saved, needs) if qkv is None else Gradients(saved.stats[:, :, LSE], *qkv)
+        return passes.backward(call, saved, needs) if qkv is None else Gradients(None, *qkv)
