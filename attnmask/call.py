@@ -108,5 +108,5 @@ def new_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     stats = q.new_empty((batch, heads, STAT_ROWS, q_len), dtype=accumulator_dtype(q.dtype))
     if v.shape[3] == dim:
         return torch.empty_like(q), stats
-    order = [*sorted(range(3), key=lambda axis: -q.stride(axis)), 3]
+    order = [*sorted(range(3), key=lambda axis: -q.stride()[axis]), 3]
     return torch.empty_permuted((batch, heads, q_len, v.shape[3]), order, dtype=q.dtype, device=q.device), stats

@@ -10,10 +10,10 @@ from attnmask.bias import RelativeBias
 from attnmask.call import LSE, Call
 from attnmask.checks import Bias, check_bias, check_options, check_qkv, check_sinks
 from attnmask.mask import Mask
-from attnmask.plan import Plan, check_plan
+from attnmask.plan import check_plan
 from attnmask.rules import check_rules
 
-_NO_PLAN = (None,) * len(Plan._fields)
+_NO_PLAN = (None, None, None, None, None)
 
 
 @overload
@@ -116,7 +116,7 @@ def _checked_call(
     table, q_index, k_index = (None,) * 3 if relative is None else (relative.table, relative.q_index, relative.k_index)
     if rules or not isinstance(mask, Mask):
         mask = _as_mask(mask, rules, q, k)
-    plan = _NO_PLAN if mask is None else mask._plan_for(q, k)
+    plan: tuple[Any, Any, Any, Any, Any] = _NO_PLAN if mask is None else mask._plan_for(q, k)
     # Drawn outside the op, which is then a pure function that checkpointing and CUDA graphs can replay.
     seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
     return Call(q, k, v, dense, table, sinks, q_index, k_index, seed, *plan, scale, softcap, dropout_p, backend)

@@ -32,7 +32,7 @@ def _real_backward(*args: Any) -> list[Tensor]:
 
 def _fake_backward(*args: Any) -> list[Tensor]:
     qkv = [torch.empty_like(x) for x in args[:3]]
-    learned = [None if x is None else x.new_empty(x.shape) for x in args[3:_DIFFERENTIABLE]]
+    learned: list[Any] = [None if x is None else x.new_empty(x.shape) for x in args[3:_DIFFERENTIABLE]]
     return [gradient for gradient, needed in zip(qkv + learned, args[-1], strict=True) if needed]
 
 
@@ -55,13 +55,13 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
     return stacked_on_axis_0(type(results)(x.unflatten(0, (samples, batch)) for x in results))
 
 
-forward_op = define_opaque(
+forward_op: Any = define_opaque(
     f"_fwd({_CALL}) -> (Tensor, Tensor)",
     lambda *args: dispatch.forward(Call(*args)),
     lambda q, k, v, *rest: new_outputs(q, v),
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )
-backward_op = define_opaque(
+backward_op: Any = define_opaque(
     f"_bwd({_CALL}, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] needs) -> Tensor[]",
     _real_backward,
     _fake_backward,
@@ -87,9 +87,9 @@ class _FirstDerivative(torch.autograd.Function):
         raise RuntimeError("attnmask has no second derivative: its gradients cannot be differentiated again.")
 
 
-def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*args[:_TENSORS], *results)
-    ctx.options = args[_TENSORS:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+    ctx.save_for_backward(*inputs[:_TENSORS], *output)
+    ctx.options = inputs[_TENSORS:]
     ctx.set_materialize_grads(False)
 
 

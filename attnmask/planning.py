@@ -129,7 +129,8 @@ def plan_pairs(chunks: Iterable[Tensor], rules: Rules) -> Plan:
         parts.append(pack_bits(pairs, rules.batch, None if queries is None else queries[..., first:last], keys))
         first = last
     query_bits, key_bits, cells = parts[0] if len(parts) == 1 else _join(parts)
-    return Plan(*trace_bits(query_bits, key_bits), query_bits, key_bits, cells)
+    queries, keys = trace_bits(query_bits, key_bits)
+    return Plan(queries, keys, query_bits, key_bits, cells)
 
 
 @_ordinary_tensors

@@ -1,4 +1,4 @@
-"""Compiles, for any card and with no GPU, the kernels that a call would launch. Import it with TRITON_INTERPRET unset."""
+"""Compiles, for any card and with no GPU, the kernels that a call would launch. TRITON_INTERPRET must be off."""
 
 import contextlib
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class StandInDriver(NamedTuple):
 
 @contextlib.contextmanager
 def compiling_for(capability):
-    """Within it, the Triton backend takes CPU tensors and compiles instead of running. Yields (launch, kernel) pairs."""
+    """The Triton backend then takes CPU tensors and compiles instead of running. Yields (launch, kernel) pairs."""
     card, compiled = CARDS[capability], []
     triton.runtime.driver.set_active(StandInDriver(capability))
     with (

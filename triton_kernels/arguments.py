@@ -1,6 +1,6 @@
 """The three arguments of every attention kernel, and how a call fills them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from attnmask.call import LOG2_E, Call, hides_below
 from attnmask.triton_kernels.launch import Int64, Strides
 from attnmask.triton_kernels.tiles import Tile
 
-CALL_TENSORS, STRIDED_TENSORS = Call._fields.index("scale"), Call._fields.index("queries")
+# How many of a call's arguments are tensors, and how many come before the plan's, which are always contiguous.
+CALL_TENSORS: Final = 14
+STRIDED_TENSORS: Final = 9
 
 
 class Pointers(NamedTuple):
@@ -133,7 +135,7 @@ def precision(call: Call) -> str:
 
 
 def options_key(call: Call) -> tuple[Any, ...]:
-    """What decides a launch, beyond the layouts of the tensors before the plan's. Those are always contiguous."""
+    """What decides a launch, beyond the layouts of the strided tensors."""
     plan = None if call.queries is None else call.queries.shape
     return call.q.device, plan, call.cells is None, call.scale, call.softcap, call.dropout_p, precision(call)
 

@@ -36,16 +36,16 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     tensors, records = call[:CALL_TENSORS], stats.new_empty((*out.shape[:3], kernels.RECORD_SIZE.value))
     at = Pointers(*tensors, out, stats, None, None, grad_out, grad_lse, records)
     found = {
-        name: torch.empty_like(x) for name, x, needed in zip(("dq", "dk", "dv"), call, needs, strict=False) if needed
+        name: torch.empty_like(x)
+        for name, x, needed in zip(("dq", "dk", "dv"), call[:3], needs[:3], strict=True)
+        if needed
     }
     options = (*options_key(call), needs, torch.are_deterministic_algorithms_enabled())
     for stage in prepared(
         _prepare, (*call[:STRIDED_TENSORS], out, grad_out, grad_lse), options, call, at, found, needs
     ):
         stage(at, found)
-    return Gradients(
-        records[..., -1] if needs.sinks else None, *map(found.get, ("dq", "dk", "dv", "dbias", "dtable"))
-    )
+    return Gradients(records[..., -1] if needs.sinks else None, *map(found.get, ("dq", "dk", "dv", "dbias", "dtable")))
 
 
 def _prepare(call: Call, at: Pointers, found: dict[str, Tensor], needs: Needs) -> list[Any]:
@@ -95,7 +95,7 @@ class _Sweep:
         gpu = card(call.q.device)
         pack = 1 if key_bias and at.bias.shape[1] > 1 else packed_heads(call)
         tile = tiles.pick("by_key" if by_key else "by_query", call, pack, gpu)
-        self.names = [name for name in (("dk", "dv") if by_key else ("dq",)) if name in found]
+        self.names: list[str] = [name for name in (("dk", "dv") if by_key else ("dq",)) if name in found]
         rows, packs = q_len * pack, heads // pack
         programs = batch * packs * (cdiv(kv_len, tile.keys) if by_key else cdiv(rows, tile.queries))
         splits = tiles.splits(programs, rows if by_key else kv_len, call, False, gpu) if self.names else 1
@@ -104,7 +104,8 @@ class _Sweep:
         self.bias_rows = (splits, batch, packs, 1, kv_len) if key_bias else None
         layout, config = _describe(call, at, tile, pack, splits, by_key)
         strides: dict[str, Any] = {name: Strides.of(found[name]) for name in self.names}
-        layout = layout._replace(**strides | {name: partials.strides for name, partials in self.partials.items()})
+        strides |= {name: partials.strides for name, partials in self.partials.items()}
+        layout = layout._replace(**strides)
         kernel = kernels.gradients_by_key if by_key else kernels.gradients_by_query
         self.launch = Launch(kernel, programs * splits, layout, config, *tile.options)
 

@@ -104,7 +104,7 @@ class Launch:
         """With as many of the wanted pipeline stages as fit: a bias or a dense mask adds to each."""
         pointers = at._make(self._stand_in_pointer(name, x) for name, x in at._asdict().items())
         # Triton 3.6 does not treat a constant tuple's fields as constants by itself.
-        config = self.config._make(map(tl.constexpr, self.config)) if isinstance(self.config, tuple) else self.config
+        config = self.config._make(map(tl.constexpr, self.config)) if hasattr(self.config, "_make") else self.config
         arguments = pointers, _stand_in(self.layout), config
         for stages in range(self.stages, 0, -1):
             options = {
@@ -142,7 +142,7 @@ _prepared: dict[Any, Any] = {}
 _MOST_PREPARED = 4096
 
 
-def prepared(prepare: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], *arguments: Any) -> Any:
+def prepared(prepare: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], *arguments: Any) -> Any:
     """`prepare(*arguments)`, reused while the options and the tensors' shapes, strides and alignment repeat."""
     key = (
         prepare.__code__,

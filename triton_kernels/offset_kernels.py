@@ -26,7 +26,7 @@ class OffsetPointers(NamedTuple):
 class OffsetLayout(NamedTuple):
     of_queries: OffsetSide
     of_keys: OffsetSide
-    count: int
+    offsets: int
 
 
 @triton.jit
@@ -52,5 +52,5 @@ def _plan_sequences(
 @triton.jit
 def plan_offsets(at: OffsetPointers, layout: OffsetLayout, FIELDS: tl.constexpr) -> None:
     queries, keys = layout.of_queries, layout.of_keys
-    _plan_sequences(at.queries, at.q_offsets, at.k_offsets, layout.count, queries, keys.length, FIELDS)
-    _plan_sequences(at.keys, at.k_offsets, at.q_offsets, layout.count, keys, queries.length, FIELDS)
+    _plan_sequences(at.queries, at.q_offsets, at.k_offsets, layout.offsets, queries, keys.length, FIELDS)
+    _plan_sequences(at.keys, at.k_offsets, at.q_offsets, layout.offsets, keys, queries.length, FIELDS)

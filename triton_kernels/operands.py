@@ -174,7 +174,7 @@ def sliced_pair_products(
     DIM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`a @ b.T` from memory, a slice of the head at a time: a wide fp32 tile, split in two for accuracy, fits nowhere."""
+    """`a @ b.T` from memory, in slices of the head: a wide fp32 tile, split in two for accuracy, fits nowhere."""
     total = tl.zeros([a_rows.token.shape[0], b_rows.token.shape[0]], tl.float32)
     for first in range(0, DIM, SLICE):
         a_address, a_inside = _address(a, a_strides, a_rows, a_rows.live, first, SLICE, DIM)

@@ -1,5 +1,7 @@
 """Launches the planning kernels. Each function fills the tensors that it is given last, with no host sync."""
 
+from typing import Final
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -10,7 +12,7 @@ from attnmask.triton_kernels import dense_kernels, offset_kernels, rule_kernels
 from attnmask.triton_kernels.launch import Launch, Strides, prepared
 from attnmask.triton_kernels.rule_kernels import BLOCK, SLOT_SIZE, RuleStrides
 
-_RULE_TENSORS = Rules._fields.index("batch")
+_RULE_TENSORS: Final = 7  # the rules that are tensors come first
 
 
 def plan_rules(rules: Rules, queries: Tensor, keys: Tensor) -> None:
@@ -68,8 +70,8 @@ def pack(pairs: Tensor, within: Plan | None, query_bits: Tensor, key_bits: Tenso
         layout = dense_kernels.PackLayout(Strides.of(pairs), *pairs.shape)
         return Launch(dense_kernels.pack, programs, layout, 0 if within is None else within.queries.shape[2])
 
-    further = (None, None) if within is None else (within.queries, within.keys)
-    at = dense_kernels.PackPointers(pairs, *further, query_bits, key_bits, cells)
+    queries, keys = (None, None) if within is None else within[:2]
+    at = dense_kernels.PackPointers(pairs, queries, keys, query_bits, key_bits, cells)
     prepared(prepare, at[:4], (pairs.device,))(at, pairs.device)
 
 

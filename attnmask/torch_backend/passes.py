@@ -1,5 +1,7 @@
 """The forward and backward passes, one tile at a time, in fp32 or wider."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,8 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     top, total = stats.new_zeros((2, *call.q.shape[:3], 1))
     for strip in strips(call):
         if (result := _forward_strip(call, strip, stats.dtype)) is not None:
-            weighted, top[strip.index], total[strip.index] = result
-            out[strip.index] = weighted.mul_(_normaliser(call, *result[1:]))
+            weighted, top[strip.place], total[strip.place] = result
+            out[strip.place] = weighted.mul_(_normaliser(call, *result[1:]))
     empty, log_sum = total == 0, total.log()
     peak = top.masked_fill_(empty, 0) / scores.per_logit(call)
     lse = peak + log_sum
@@ -38,7 +40,7 @@ def _normaliser(call: Call, top: Tensor, total: Tensor) -> Tensor:
 def _forward_strip(call: Call, strip: Strip, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
     """The values weighted by `exp(logit - top)`, `top`, and the sum of those weights."""
     kv_heads, running = call.k.shape[1], None
-    q = by_kv_head(operand(call.q[strip.index], dtype, strip.dead_queries()) * scores.q_factor(call), kv_heads)
+    q = by_kv_head(operand(call.q[strip.place], dtype, strip.dead_queries()) * scores.q_factor(call), kv_heads)
     for tile in tiles(strip, kv_heads):
         k = call.k[strip.rows, :, tile.keys].to(dtype)  # its NaN reaches only scores that are then hidden
         logits, _ = scores.logits(call, q, k, strip, tile)
@@ -68,19 +70,20 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
         delta, *qkv, *(x.new_zeros(x.shape, dtype=wide) if x is not None and wanted else None for x, wanted in terms)
     )
     for strip in strips(call) if any(x is not None for x in sums[1:]) else ():
-        _backward_strip(call, saved, strip, sums)
-    return Gradients(delta, *(None if x is None else x.to(like.dtype) for x, like in zip(sums[1:], call, strict=False)))
+        _backward_strip(call, saved, strip, delta[strip.place], sums)
+    inputs: tuple[Any, ...] = call[:5]
+    return Gradients(delta, *(x if x is None else x.to(like.dtype) for x, like in zip(sums[1:], inputs, strict=True)))
 
 
-def _backward_strip(call: Call, saved: Saved, strip: Strip, sums: Gradients) -> None:
+def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums: Gradients) -> None:
     kv_heads, dtype, dead = call.k.shape[1], saved.stats.dtype, strip.dead_queries()
     stats = saved.stats[strip.rows, :, :, strip.queries, None]
     # Dividing these two by the softmax's denominator spares dividing every weight.
     share = stats[:, :, LOG2_SUM].neg().exp2_()
-    delta = (sums.delta[strip.index][..., None] * share).masked_fill_(share == 0, 0)
-    grad_out = by_kv_head(operand(saved.grad_out[strip.index], dtype, dead) * share, kv_heads)
+    delta = (delta[..., None] * share).masked_fill_(share == 0, 0)
+    grad_out = by_kv_head(operand(saved.grad_out[strip.place], dtype, dead) * share, kv_heads)
     spread_grad_out = grad_out * by_kv_head(stats[:, :, LOG2_SUM] != 0, kv_heads)
-    q = by_kv_head(operand(call.q[strip.index], dtype, dead) * scores.q_factor(call), kv_heads)
+    q = by_kv_head(operand(call.q[strip.place], dtype, dead) * scores.q_factor(call), kv_heads)
     for tile in tiles(strip, kv_heads):
         at_keys = strip.rows, slice(None), tile.keys
         k = operand(call.k[at_keys], dtype, tile.unseen)
@@ -102,6 +105,6 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, sums: Gradients) -> 
         if squashed is not None:
             grad *= 1 - squashed.square_()
         if sums.q is not None:
-            sums.q[strip.index].add_((by_kv_head(grad, kv_heads) @ k).view(*grad.shape[:3], -1), alpha=call.score_scale)
+            sums.q[strip.place].add_((by_kv_head(grad, kv_heads) @ k).view(*grad.shape[:3], -1), alpha=call.score_scale)
         if sums.k is not None:
             sums.k[at_keys].add_(by_kv_head(grad, kv_heads).mT @ q, alpha=1 / scores.per_logit(call))

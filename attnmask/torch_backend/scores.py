@@ -28,7 +28,7 @@ def q_factor(call: Call) -> float:
 
 
 def bias_tile(bias: Tensor, strip: Strip, tile: Tile) -> Tensor:
-    parts = (*strip.index, tile.keys)
+    parts = (*strip.place, tile.keys)
     return bias[tuple(slice(None) if size == 1 else part for size, part in zip(bias.shape, parts, strict=True))]
 
 

@@ -29,7 +29,7 @@ class Strip(NamedTuple):
     width: int
 
     @property
-    def index(self) -> tuple[slice, slice, slice]:
+    def place(self) -> tuple[slice, slice, slice]:
         return self.rows, slice(None), self.queries
 
     def dead_queries(self) -> Tensor | None:
