@@ -17,6 +17,9 @@ SHORT_SPAN = 512
 # Up to this many streamed tokens, masked calls are taken to be short without a look on the device.
 _SHORT_LENGTH = 2 * SHORT_SPAN
 _SORTED_LENGTH = 2048  # below this, no tile is long enough to leave the card waiting at the end
+# Splitting costs a launch and a pass over partial results. It takes a tile of this many steps to pay for that
+# when half of the SMs would stand idle, and of this many when they would merely have room for more blocks.
+_SPLIT_STEPS_IF_IDLE, _SPLIT_STEPS = 8, 32
 _MIN_STEPS_PER_SPLIT = 2
 _MAX_SPLITS = 32
 _MAX_ONE_PASS_DIM = 128
@@ -63,6 +66,7 @@ class _Work(NamedTuple):
     sequences: int  # stationary (batch row, head) pairs
     length: int
     streamed: int
+    passes: int  # how many heads stream past each tile
     packs: tuple[int, ...]  # how many heads may share a tile
     streamed_bytes: int  # per sequence, counting what sequences share once
     max_splits: int
@@ -78,17 +82,18 @@ def by_query(table: Table, sizes: Sizes, card: Card, may_split: bool) -> tuple[L
     packs = (1,) if sizes.per_head else tuple(n for n in range(1, min(group, PART_ROWS) + 1) if group % n == 0)
     streamed_bytes = sizes.kv_len * (sizes.dim + sizes.value_dim) * 2 // group
     max_splits = _MAX_SPLITS if may_split else 1
-    work = _Work(sizes.batch * sizes.heads, sizes.q_len, sizes.kv_len, packs, streamed_bytes, max_splits)
+    work = _Work(sizes.batch * sizes.heads, sizes.q_len, sizes.kv_len, 1, packs, streamed_bytes, max_splits)
     return _launches(table, sizes, card, work)
 
 
 @functools.lru_cache(1024)
 def by_key(table: Table, sizes: Sizes, card: Card) -> tuple[Launch, ...]:
     """The launches of the dk and dv kernel. The splits' partial sums take no more room than an fp32 copy of q."""
-    q_elements = sizes.heads // sizes.kv_heads * sizes.q_len * sizes.dim
+    group = sizes.heads // sizes.kv_heads
+    q_elements = group * sizes.q_len * sizes.dim
     max_splits = min(q_elements // (sizes.kv_len * (sizes.dim + sizes.value_dim)), _MAX_SPLITS)
     streamed_bytes = q_elements * (2 + 2 + 4)  # q, the output's gradient and the dq buffer
-    work = _Work(sizes.batch * sizes.kv_heads, sizes.kv_len, sizes.q_len, (1,), streamed_bytes, max_splits)
+    work = _Work(sizes.batch * sizes.kv_heads, sizes.kv_len, sizes.q_len, group, (1,), streamed_bytes, max_splits)
     return _launches(table, sizes, card, work)
 
 
@@ -128,10 +133,10 @@ def _launch(table: Table, sizes: Sizes, card: Card, work: _Work, suits: int) -> 
 
     pack = min(work.packs, key=lambda n: (work.sequences // n * tiles_with(n), -n))
     units, tiles, room = work.sequences // pack, tiles_with(pack), card.multiprocessors * tiling.blocks_per_sm
-    splits = 1
-    if suits == FEW:
-        worthwhile = _ceil_div(work.streamed, tiling.step) // _MIN_STEPS_PER_SPLIT
-        splits = max(min(room // (units * tiles), worthwhile, work.max_splits), 1)
+    splits, steps = 1, _ceil_div(work.streamed, tiling.step)
+    mostly_idle = 2 * units * tiles <= card.multiprocessors
+    if suits == FEW and steps * work.passes >= (_SPLIT_STEPS_IF_IDLE if mostly_idle else _SPLIT_STEPS):
+        splits = max(min(room // (units * tiles), steps // _MIN_STEPS_PER_SPLIT, work.max_splits), 1)
     items = units * tiles * splits
     # Each half of L2 may keep its own copy, and the stationary side passes through as well.
     section = min(max(card.l2_bytes // 3 // max(work.streamed_bytes * pack, 1), 1), units)

@@ -69,6 +69,11 @@ def test_splits_fill_the_card_within_one_fp32_copy_of_q():
     assert heuristics.dq_reach(sizes(1, 8, 1, 611, 611, 128), key_splits=4) == UNBOUNDED
 
 
+@pytest.mark.parametrize("call", [sizes(1, 32, 32, 8, 230, 96), sizes(2, 8, 8, 350, 700, 64)])
+def test_a_split_that_would_not_pay_is_not_made(call):
+    assert [launch.splits for launch in heuristics.by_query(FORWARD, call, H200, may_split=True)] == [1]
+
+
 def test_a_section_fits_the_l2_cache():
     (launch,) = heuristics.by_query(FORWARD, sizes(2, 32, 8, 8191, 8191, 128, masked=False), H200, may_split=True)
     assert launch.pack == 4 and H200.l2_bytes / 8 < launch.section * 8191 * 128 * 4 < H200.l2_bytes / 2

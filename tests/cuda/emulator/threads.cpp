@@ -128,7 +128,8 @@ void run_block() {
       moved = who == warp_count ? land_a_copy() : run_warp(who);
     }
     if (moved || !failure.empty()) continue;
-    if (!std::all_of(fibers, fibers + thread_count, [](const Fiber& f) { return f.done; })) failure = describe_deadlock();
+    if (!std::all_of(fibers, fibers + thread_count, [](const Fiber& f) { return f.done; }))
+      failure = describe_deadlock();
     return;
   }
 }
