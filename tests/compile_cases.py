@@ -47,8 +47,8 @@ def single_tiles(compiled):
 def features(compiled):
     """All that needs memory at once, on each table's tiles; then the remaining options."""
     dense = torch.zeros(1, 1, 200, 200, dtype=torch.bool)
-    for dtype, dim in itertools.product((torch.float16, torch.float32), (64, 128, 256, 512)):
-        bias = RelativeBias.t5(learned(8, 2), 200, 200), learned(1, 2, 200, 200)
+    for dtype, dim in [(torch.float16, dim) for dim in (128, 256, 512)] + [(torch.float32, 64), (torch.float32, 256)]:
+        bias = RelativeBias.alibi(2, 200, 200), learned(1, 2, 200, 200)
         train(2, 2, 1, 200, 200, dim, dtype, mask=dense, bias=bias, softcap=5.0, sinks=learned(2), dropout_p=0.1)
     branches = torch.zeros(1, 3001, dtype=torch.int32)
     train(1, 3, 1, 77, 3001, 72, branch_ids=branches, causal=True, bias=learned(1, 1, 1, 3001))

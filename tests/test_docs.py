@@ -56,3 +56,8 @@ def test_links_resolve(name):
     links = re.findall(r"\]\((.+?)\)", (DOCS / name).read_text("utf-8"))
     assert links
     assert [link for link in links if not (DOCS / link).exists()] == []
+
+
+def test_the_attention_page_runs():
+    variables, _ = run_page("attention.md")
+    assert variables["step"].shape == (2, 8, 1, 64)

@@ -112,6 +112,7 @@ class Launch:
                 "num_stages": stages,
                 "maxnreg": self.registers,
                 "enable_fp_fusion": True,
+                "sanitize_overflow": False,  # the hashes wrap on purpose, under TRITON_DEBUG too
             }
             compiled = self.kernel.warmup(*arguments, grid=self.grid, **options)
             if compiled.metadata.shared <= shared_bytes:

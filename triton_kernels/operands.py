@@ -95,7 +95,7 @@ def _address(
     DIM: tl.constexpr,
 ) -> tl.tuple:
     column, inside = first + tl.arange(0, WIDTH), wanted[:, None]
-    if DIM % WIDTH != 0:
+    if tl.constexpr(DIM) % WIDTH != 0:
         inside = inside & (column < DIM)[None, :]
     return row_addresses(base, strides, rows)[:, None] + offsets(column, strides.column, strides)[None, :], inside
 

@@ -39,7 +39,7 @@ SINGLE = {
     32: _tiles((64, 32, 4, 3), (64, 32, 4, 3), (32, 64, 4, 2)),
     64: _tiles((64, 32, 4, 2), (64, 32, 4, 2), (16, 64, 4, 2)),
     128: _tiles((64, 32, 4, 3), (64, 32, 4, 3), (32, 32, 8, 3)),
-    256: _tiles((64, 32, 8, 2), (32, 32, 8, 3), (32, 32, 8, 3)),
+    256: _tiles((32, 32, 8, 3), (32, 32, 8, 3), (32, 32, 8, 3)),
     512: _tiles((16, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 2)),
 }
 # Overrides for 16-bit inputs on cards with more shared memory.
@@ -51,6 +51,7 @@ HOPPER = {
     128: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
     256: _tiles((128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)),
 }
+HOPPER_SINGLE = {256: _tiles((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 3))}
 # A step of 32 wastes less on short documents.
 HOPPER_PACKED = {
     64: _tiles((64, 32, 4, 3, 96), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168)),
@@ -76,6 +77,8 @@ def pick(kernel: Kernel, call: Call, pack: int, card: Card) -> Tile:
         tagged = call.queries is not None and call.queries.shape[2] > TAG
         packed = tagged and call.q.shape[2] == kv_len <= LONGEST_PACKED_ROW
         table = HALF | HOPPER | (HOPPER_PACKED if packed else {})
+    elif card.capability == 90:
+        table = SINGLE | HOPPER_SINGLE
     elif table is HALF and card.shared_bytes >= 160 * 1024:
         table = HALF | AMPERE
     tile = table[size][kernel]

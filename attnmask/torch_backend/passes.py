@@ -81,6 +81,9 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums:
     # Dividing these two by the softmax's denominator spares dividing every weight.
     share = stats[:, :, LOG2_SUM].neg().exp2_()
     delta = (delta[..., None] * share).masked_fill_(share == 0, 0)
+    to_lse = (
+        0 if saved.grad_lse is None else (saved.grad_lse[strip.place][..., None] * share).masked_fill_(share == 0, 0)
+    )
     grad_out = by_kv_head(operand(saved.grad_out[strip.place], dtype, dead) * share, kv_heads)
     spread_grad_out = grad_out * by_kv_head(stats[:, :, LOG2_SUM] != 0, kv_heads)
     q = by_kv_head(operand(call.q[strip.place], dtype, dead) * scores.q_factor(call), kv_heads)
@@ -95,7 +98,13 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums:
         if all(x is None for x in (sums.q, sums.k, sums.bias, sums.table)):
             continue
         grad = (spread_grad_out @ operand(call.v[at_keys], dtype, tile.unseen).mT).view_as(weights)
-        grad = (grad if factors is None else grad.mul_(factors)).sub_(delta).mul_(weights)
+        if factors is not None:
+            grad *= factors
+        if strip.end - strip.start <= strip.width:  # delta from these very products, so that their rounding cancels
+            grad *= weights
+            grad.addcmul_(weights, (grad.sum(3, keepdim=True) * share).sub_(to_lse), value=-1)
+        else:
+            grad.sub_(delta).mul_(weights)
         if sums.bias is not None:
             part = scores.bias_tile(sums.bias, strip, tile)
             part += grad.sum_to_size(part.shape)

@@ -7,7 +7,7 @@ import torch
 
 import attnmask
 from attnmask import Mask, RelativeBias, reference
-from tests.core.compare import check
+from tests.core.compare import Backend, check
 from tests.watch import poisoned_allocations
 
 
@@ -305,3 +305,13 @@ def test_falling_and_overrunning_offsets_have_a_meaning(triton_backend, monkeypa
     with planning_with_triton():
         masks = [Mask.from_cu_seqlens(offsets, offsets, 20, 20, causal=True) for offsets in (bad, meant)]
     assert all(torch.equal(a, b) for a, b in zip(*(mask.plan for mask in masks), strict=True))
+
+
+@pytest.mark.parametrize("rules", [{}, {"causal": True}, {"causal": True, "q_offset": 5}])
+@pytest.mark.parametrize("loss_on", [["out"], ["out", "lse"]])
+@pytest.mark.parametrize("gain", [1, 200])
+def test_calls_that_may_reach_torchs_fused_cpu_kernel(rules, loss_on, gain):
+    cpu = Backend("torch", torch.device("cpu"), (torch.bfloat16, torch.float16, torch.float32))
+    for dtype in cpu.dtypes[-1:] if gain > 1 else cpu.dtypes:
+        q, k, v = cpu.qkv(2, 4, 2, 150, 150, 32, dtype=dtype)
+        check(cpu, q * gain, (k * gain).contiguous(), v, loss_on=loss_on, **rules)

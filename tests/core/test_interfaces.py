@@ -1,6 +1,7 @@
 """`varlen_attention`, the SDPA drop-in, `merge`, `RelativeBias`'s constructors and dropout."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -180,3 +181,24 @@ def test_dropout_draws_look_independent(seed):
 def test_explain_names_the_backend_and_the_reason():
     q = torch.randn(1, 1, 4, 8)
     assert attnmask.explain(q, q, q, causal=True)["backward"] == ("torch", "the tensors are not on an NVIDIA GPU")
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_fp32_stays_accurate_until_tf32_is_switched_on(switch):
+    arguments = pytest.importorskip("attnmask.triton_kernels.arguments")
+    call = SimpleNamespace(q=torch.zeros(1))
+    assert arguments.precision(call) == "tf32x3"
+    try:
+        exec(switch)
+        assert arguments.precision(call) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
