@@ -1,6 +1,7 @@
 """Makes silent faults loud: unwritten results hold NaN, and an interpreted kernel may not stray outside its tensors."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -66,6 +67,7 @@ def watched_interpreter():
     with (
         mock.patch.object(Launch, "__call__", watched_launch),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         checked("create_masked_load", 0, 1),
         checked("create_masked_store", 0, 2),
         checked("create_atomic_rmw", 1, 3),

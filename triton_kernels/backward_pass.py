@@ -24,7 +24,6 @@ from attnmask.triton_kernels.bias_kernels import gradients_by_tile
 from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
 from attnmask.triton_kernels.tiles import Tile
 
-_PARTIAL_ROWS = 8
 # In deterministic mode, a table's gradient is gathered from strips of about this many pairs.
 _STRIP_PAIRS = 2**24
 
@@ -82,8 +81,8 @@ class _Partials:
         self.shape = (splits * batch, heads * group, length, dim)
         self.strides = Strides.of_scratch(self.shape)
         layout = kernels.PartialsLayout(self.strides, Strides.of(total), batch, heads, length, splits, group)
-        programs = cdiv(batch * heads * length, _PARTIAL_ROWS)
-        self.add = Launch(kernels.add_partials, programs, layout, kernels.PartialsConfig(_PARTIAL_ROWS, dim))
+        config = kernels.PartialsConfig(tiles.joined_rows(dim), dim)
+        self.add = Launch(kernels.add_partials, cdiv(batch * heads * length, config.ROWS), layout, config)
 
 
 class _Sweep:

@@ -19,8 +19,6 @@ from attnmask.triton_kernels.bias_kernels import attend_windows
 from attnmask.triton_kernels.forward_kernels import attend, merge_splits
 from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
 
-_MERGE_ROWS = 4
-
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, stats = new_outputs(call.q, call.v)
@@ -58,8 +56,9 @@ def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:
     if splits == 1:
         return [Launch(attend, programs, layout, config, *tile.options)], None
     layout = layout._replace(split_out=Strides.of_scratch((splits * batch, heads, q_len, v_dim)))
+    rows = tiles.joined_rows(v_dim, few=q_len <= tiles.FEW_QUERIES)
     launches = [
         Launch(attend, programs * splits, layout, config, *tile.options),
-        Launch(merge_splits, cdiv(batch * heads * q_len, _MERGE_ROWS), layout, config._replace(OWN=_MERGE_ROWS)),
+        Launch(merge_splits, cdiv(batch * heads * q_len, rows), layout, config._replace(OWN=rows)),
     ]
     return launches, torch.Size((splits * batch, heads, q_len))

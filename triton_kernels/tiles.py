@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from attnmask.call import Call
 from attnmask.plan import TAG
@@ -122,3 +122,8 @@ def bias_gradient_tile(call: Call) -> Tile:
 def shares(tiles: int, members: int, card: Card) -> int:
     """Among how many programs to share out the batch rows and heads that stream past one bias tile."""
     return max(1, min(cdiv(8 * card.processors, tiles), members // 4))
+
+
+def joined_rows(dim: int, few: bool = False) -> int:
+    """The rows that one program takes when it joins a split's parts. Few rows are spread over more programs."""
+    return 4 if few else min(64, 2048 // next_power_of_2(dim))

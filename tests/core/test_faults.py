@@ -83,6 +83,12 @@ def test_garbage_between_the_documents_of_neighbouring_live_queries(backend):
     check(backend, *backend.qkv(1, 1, 1, 22, 4, 16), segment_ids=q_ids, q_segment_ids=ids)
 
 
+def test_garbage_just_before_a_range_that_is_rounded_down_for_a_bias(backend):
+    check(
+        backend, *backend.qkv(1, 1, 1, 5, 64, 16), key_mask=torch.arange(64)[None] >= 3, bias=torch.randn(1, 1, 5, 64)
+    )
+
+
 def test_nan_in_a_live_token_is_not_hidden(backend):
     q, k, v = backend.qkv(1, 1, 1, 40, 40, 16)
     k[:, :, 30] = torch.nan
