@@ -126,5 +126,5 @@ def _key_minus_query(
 def _alibi_slopes(heads: int, device: torch.device | str | None) -> Tensor:
     """Powers of two down to 1/256; heads beyond a power of two take the slopes in between."""
     whole = 2 ** int(math.log2(heads))
-    head = torch.arange(heads, device=device)
+    head = torch.arange(heads, dtype=torch.float32, device=device)
     return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))

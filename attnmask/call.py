@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnmask.plan import Plan
+from attnmask.residual import SHIFTS
 
 # The rows of `stats`, [B, Hq, 3, Lq]. The backward pass recomputes a weight as
 # `exp2((score - TOP) * unit - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
@@ -13,6 +14,8 @@ from attnmask.plan import Plan
 LSE, TOP, LOG2_SUM = range(3)
 STAT_ROWS = 3
 LOG2_E = 1.4426950408889634
+
+Outputs = tuple[Tensor, Tensor, Tensor]
 
 
 class Call(NamedTuple):
@@ -36,6 +39,7 @@ class Call(NamedTuple):
     softcap: float | None
     dropout_p: float
     backend: str | None
+    training: bool = False  # whether a backward pass may follow
 
     @property
     def plan(self) -> Plan | None:
@@ -68,10 +72,11 @@ class Needs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a backward pass gets beyond the call. `stats` and `grad_lse` are contiguous; the others have any strides."""
+    """What a backward pass gets beyond the call. `out` and `grad_out` have any strides; the rest are contiguous."""
 
     out: Tensor
     stats: Tensor
+    residual: Tensor | None
     grad_out: Tensor
     grad_lse: Tensor | None
 
@@ -102,11 +107,21 @@ def hides_below(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).min / 2
 
 
-def new_outputs(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Unwritten `out`, in q's memory order, and `stats`."""
-    batch, heads, q_len, dim = q.shape
-    stats = q.new_empty((batch, heads, STAT_ROWS, q_len), dtype=accumulator_dtype(q.dtype))
-    if v.shape[3] == dim:
-        return torch.empty_like(q), stats
+def new_out(q: Tensor, v: Tensor) -> Tensor:
+    """Unwritten, in q's memory order."""
+    if v.shape[3] == q.shape[3]:
+        return torch.empty_like(q)
     order = [*sorted(range(3), key=lambda axis: -q.stride()[axis]), 3]
-    return torch.empty_permuted((batch, heads, q_len, v.shape[3]), order, dtype=q.dtype, device=q.device), stats
+    return torch.empty_permuted((*q.shape[:3], v.shape[3]), order, dtype=q.dtype, device=q.device)
+
+
+def new_outputs(call: Call) -> Outputs:
+    """Unwritten `out`, `stats` and the `attnmask.residual` of `out`, which has no columns where it is of no use."""
+    q, v = call.q, call.v
+    batch, heads, q_len, _ = q.shape
+    columns = v.shape[3] if call.training and q.dtype in SHIFTS else 0
+    return (
+        new_out(q, v),
+        q.new_empty((batch, heads, STAT_ROWS, q_len), dtype=accumulator_dtype(q.dtype)),
+        q.new_empty((batch, heads, q_len, columns), dtype=torch.int8),
+    )

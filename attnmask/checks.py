@@ -1,7 +1,5 @@
 """Checks of everything in a call but its mask. They run before any launch, and under tracing too."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from attnmask.limits import MAX_HEAD_SIZE
 Bias = Tensor | RelativeBias | tuple[RelativeBias | Tensor | None, ...] | None
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LARGEST = 2.0**127
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,10 +79,10 @@ def check_options(scale: float | None, softcap: float | None, dropout_p: float) 
     for name, value in (("scale", scale), ("softcap", softcap), ("dropout_p", dropout_p)):
         if isinstance(value, Tensor):
             raise TypeError(f"{name} must be a number, not a tensor. To learn a scale, multiply q by it.")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}.")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, got {softcap}. For no cap, pass None.")
+    if scale is not None and not -_LARGEST < scale < _LARGEST:
+        raise ValueError(f"scale must be finite in fp32, got {scale}.")
+    if softcap is not None and not 0 < softcap < _LARGEST:
+        raise ValueError(f"softcap must be positive and finite in fp32, got {softcap}. For no cap, pass None.")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, got {dropout_p}.")
 

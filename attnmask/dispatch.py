@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnmask.call import LOG2_SUM, LSE, Call, Needs, Saved, accumulator_dtype
+from attnmask.call import LOG2_E, LOG2_SUM, LSE, TOP, Call, Needs, Outputs, Saved, accumulator_dtype
 from attnmask.limits import check_sizes
 
 BACKENDS = ("cuda", "triton", "torch")
@@ -88,7 +88,7 @@ def _as_kernels_expect(call: Call) -> Call:
     return call
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call) -> Outputs:
     check_sizes(call.q, call.k)
     if call.table is not None and call.table.is_cpu:
         _check_table_indices(call.table, call.q_index, call.k_index)
@@ -97,8 +97,9 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
     """The needed gradients, in the order of `Needs`."""
-    out, stats, grad_out, grad_lse = saved
-    saved = Saved(out, stats.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous())
+    out, stats, residual, grad_out, grad_lse = saved
+    residual = residual.contiguous() if residual is not None and residual.shape[3] else None
+    saved = Saved(out, stats.contiguous(), residual, grad_out, None if grad_lse is None else grad_lse.contiguous())
     # A bias that is the same for all keys moves the LSE and the sink's share only, so its gradient needs no pairs.
     row_bias = call.bias is not None and needs.bias and call.bias.shape[3] == 1
     paired = needs._replace(bias=False, sinks=call.sinks is not None) if row_bias else needs
@@ -109,13 +110,21 @@ def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
         to_sinks = stats.new_zeros(empty.shape)
         to_lse = to_sinks if grad_lse is None else grad_lse
         if call.sinks is not None:
-            lse, sinks = stats[:, :, LSE], call.sinks[:, None]
-            to_sinks = ((sinks - lse).exp() * to_lse.where(empty, -delta)).where(sinks != -torch.inf, 0)
+            to_sinks = _sink_weights(call, call.sinks[:, None], stats) * to_lse.where(empty, -delta)
+            to_sinks = to_sinks.where(call.sinks[:, None] != -torch.inf, 0)
             found[5] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
         if call.bias is not None and row_bias:
             by_row = (to_lse - to_sinks).masked_fill(empty, 0)[..., None]
             found[3] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
     return [gradient for gradient, needed in zip(found, needs, strict=True) if needed]
+
+
+def _sink_weights(call: Call, sinks: Tensor, stats: Tensor) -> Tensor:
+    weights = (sinks - stats[:, :, LSE]).exp()
+    if call.raw_scores:
+        return weights
+    top, log2_sum = stats[:, :, TOP], stats[:, :, LOG2_SUM]  # beside a huge bias, the LSE has lost the sum
+    return weights.where((sinks > top) | (log2_sum == torch.inf), ((sinks - top) * LOG2_E - log2_sum).exp2())
 
 
 def _check_table_indices(table: Tensor, q_index: Tensor | None, k_index: Tensor | None) -> None:

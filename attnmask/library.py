@@ -44,3 +44,13 @@ def tile_rows(tensor: Tensor, batch: int) -> Tensor:
 def whole(x: Any) -> Any:
     """A DTensor as a plain tensor: plans are global, and are cut for each rank when they are used."""
     return x.full_tensor() if hasattr(x, "device_mesh") else x
+
+
+def unexpanded(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A view of size 1 along those of the axes that `expand` made, so that they are planned once."""
+    if torch.compiler.is_exporting():  # an exported program is not guarded against inputs with other strides
+        return x
+    for axis in axes:
+        if x.stride(axis) == 0 and x.shape[axis] > 1:
+            x = x.narrow(axis, 0, 1)
+    return x

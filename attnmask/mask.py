@@ -9,9 +9,9 @@ from torch.utils import _pytree as pytree
 
 from attnmask import planning
 from attnmask.errors import key_length_error, require_4d, require_tensor
-from attnmask.library import tile_rows, whole
+from attnmask.library import tile_rows, unexpanded, whole
 from attnmask.plan import TAG, WORD, Plan, allowed_pairs
-from attnmask.rules import Rules, Window, check_rules, common_batch, window_bounds
+from attnmask.rules import Rules, Window, as_flag, check_rules, common_batch, window_bounds
 
 _PAIRS_PER_CHUNK = 2**25
 
@@ -120,7 +120,9 @@ class Mask:
             )
         left, right = window_bounds(window)
         return cls._from_plan(
-            planning.plan_offsets(whole(cu_seqlens_q), whole(cu_seqlens_k), q_len, kv_len, left, 0 if causal else right)
+            planning.plan_offsets(
+                whole(cu_seqlens_q), whole(cu_seqlens_k), q_len, kv_len, left, 0 if as_flag("causal", causal) else right
+            )
         )
 
     @classmethod
@@ -134,17 +136,16 @@ class Mask:
             )
         require_4d("mask", mask)
         mask = whole(mask)
-        batch, heads, q_len, kv_len = mask.shape
-        any_q_len = q_len == 1 and not rules
+        batch, _, q_len, kv_len = mask.shape
+        any_q_len = q_len == 1 and not rules.keys() - {"kv_len", "device", "repeat_batch"}
         if q_len == 1 and rules.get("q_segment_ids") is not None:
             q_len = rules["q_segment_ids"].shape[-1]
         checked = _rules_beside_pairs(rules, batch, q_len, kv_len, mask.device)
         if mask.shape[2] != 1 and mask.shape[2] != checked.q_len:
             raise ValueError(f"mask covers {q_len} queries but there are {checked.q_len}. Its rows are the queries.")
         repeat_batch = rules.get("repeat_batch", False)
-        if mask.stride(1) == 0 and heads > 1:  # an expanded mask is planned once, not for each head
-            mask = mask[:, :1]
-        if mask.shape[2] == 1 or (mask.stride(2) == 0 and q_len > 1):
+        mask = unexpanded(mask, (1, 2))
+        if mask.shape[2] == 1:
             key_mask = mask[:, :, 0]
             if checked.key_mask is not None:
                 key_mask = tile_rows(key_mask, checked.batch)
@@ -168,18 +169,24 @@ class Mask:
 
         batch, heads = 1 if batch is None else batch, 1 if heads is None else heads
         checked = _rules_beside_pairs(rules, batch, q_len, kv_len, device)
-        step = max(1, _PAIRS_PER_CHUNK // max(1, batch * heads * kv_len * WORD)) * WORD
 
-        def rows_from(first: int) -> Tensor:
-            shape = (batch, heads, min(step, q_len - first), kv_len)
-            if 0 in shape:
+        def rows(first: int, count: int) -> Tensor:
+            shape = (batch, heads, count, kv_len)
+            if batch * heads * count * kv_len == 0:
                 return torch.zeros(shape, dtype=torch.bool, device=checked.device)
             pairs = create_mask(lambda b, h, i, j: mask_mod(b, h, i + first, j), *shape, checked.device)
             if pairs.dtype != torch.bool or pairs.dim() != 4:
                 raise TypeError(f"mask_mod must return one bool for each pair, got {pairs.dtype}{[*pairs.shape[4:]]}.")
             return pairs
 
-        chunks = (rows_from(first) for first in range(0, max(q_len, 1), step))
+        chunks: Iterable[Tensor]
+        if (
+            torch.compiler.is_exporting() or batch * heads * q_len * kv_len <= _PAIRS_PER_CHUNK
+        ):  # a loop would fix q_len
+            chunks = [rows(0, q_len)]
+        else:
+            step = max(1, _PAIRS_PER_CHUNK // (batch * heads * kv_len * WORD)) * WORD
+            chunks = (rows(first, min(step, q_len - first)) for first in range(0, q_len, step))
         return cls._from_plan(planning.plan_pairs(chunks, checked), rules.get("repeat_batch", False))
 
     @property
@@ -198,7 +205,7 @@ class Mask:
         return self._plan.queries.device
 
     def to(self, device: torch.device | str | int) -> "Mask":
-        plan = [tensor.to(device=device) for tensor in self.plan]
+        plan = planning.move(self.plan, device)
         return self._from_plan(plan, self._repeat_batch, self._any_q_len)
 
     def to_dense(self) -> Tensor:

@@ -11,7 +11,7 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
 
     Args:
         outs: Each part's output, `[..., Dv]`.
-        lses: Each part's LSE, `[...]`.
+        lses: Each part's LSE, `[...]`. Of `varlen_attention`'s, which has its heads first, pass `lse.T`.
     """
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"merge needs one LSE for each of one or more outputs, got {len(lses)} for {len(outs)}.")
@@ -19,7 +19,8 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
         if out.shape != outs[0].shape or lse.shape != out.shape[:-1]:
             raise ValueError(
                 f"Each output must be {list(outs[0].shape)} and each LSE {list(outs[0].shape[:-1])}, got "
-                f"{list(out.shape)} and {list(lse.shape)}. All parts must be for the same queries, in one layout."
+                f"{list(out.shape)} and {list(lse.shape)}. All parts must be for the same queries, in one layout: "
+                "of varlen_attention's LSE, pass lse.T."
             )
     stacked = torch.stack(list(lses))
     stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
@@ -27,5 +28,5 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
     empty = unseen.all(0)
     stacked = stacked.masked_fill(empty, 0)  # a softmax over -inf alone has NaN gradients
     weights = stacked.softmax(0)[..., None]
-    total = sum(torch.where(unseen[at, ..., None], 0, outs[at]) * weights[at] for at in range(len(outs)))
-    return torch.as_tensor(total).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(empty, -torch.inf)
+    parts = [torch.where(unseen[at, ..., None], 0, outs[at]) * weights[at] for at in range(len(outs))]
+    return sum(parts[1:], parts[0]).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(empty, -torch.inf)

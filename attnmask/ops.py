@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnmask import dispatch, flops
-from attnmask.call import LSE, Call, Needs, Saved, new_outputs
+from attnmask.call import LSE, Call, Needs, Outputs, Saved, new_outputs
 from attnmask.library import LIBRARY, define_opaque, map_one_by_one, stacked_on_axis_0, tile_rows
 from attnmask.plan import Plan
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? table, Tensor? sinks, Tensor? q_index, Tensor? k_index, "
     "Tensor? seed, Tensor? queries, Tensor? keys, Tensor? query_bits, Tensor? key_bits, Tensor? cells, "
-    "float? scale, float? softcap, float dropout_p, str? backend"
+    "float? scale, float? softcap, float dropout_p, str? backend, bool training"
 )
 _ARGUMENTS = len(Call._fields)
 _TENSORS = Call._fields.index("scale")
@@ -56,13 +56,14 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
 
 
 forward_op: Any = define_opaque(
-    f"_fwd({_CALL}) -> (Tensor, Tensor)",
+    f"_fwd({_CALL}) -> (Tensor, Tensor, Tensor)",
     lambda *args: dispatch.forward(Call(*args)),
-    lambda q, k, v, *rest: new_outputs(q, v),
+    lambda *args: new_outputs(Call(*args)),
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )
 backward_op: Any = define_opaque(
-    f"_bwd({_CALL}, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] needs) -> Tensor[]",
+    f"_bwd({_CALL}, Tensor out, Tensor stats, Tensor residual, Tensor grad_out, Tensor? grad_lse, bool[] needs) "
+    "-> Tensor[]",
     _real_backward,
     _fake_backward,
     lambda info, dims, *args: _map_as_batch(backward_op, info, dims, args),
@@ -93,11 +94,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None) -> tuple[Tensor | None, ...]:
-    *tensors, out, stats = ctx.saved_tensors
+def _backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    *tensors, out, stats, residual = ctx.saved_tensors
     needs = ctx.needs_input_grad[:_DIFFERENTIABLE]
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    args = (*tensors, *ctx.options, out, stats, grad_out, None if grad_stats is None else grad_stats[:, :, LSE])
+    args = (
+        *tensors,
+        *ctx.options,
+        out,
+        stats,
+        residual,
+        grad_out,
+        None if grad_stats is None else grad_stats[:, :, LSE],
+    )
     gradients = iter(_FirstDerivative.apply(*args, *needs) if torch.is_grad_enabled() else backward_op(*args, needs))
     return *(next(gradients) if needed else None for needed in needs), *(None,) * (_ARGUMENTS - _DIFFERENTIABLE)
 
@@ -106,7 +115,7 @@ def _no_forward_mode(ctx: Any, *tangents: Tensor) -> Any:
     raise NotImplementedError("attnmask has no forward-mode derivative (jvp). Use backward mode.")
 
 
-def _below_autograd(args: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def _below_autograd(args: Sequence[Any]) -> Outputs:
     with torch._C._AutoDispatchBelowAutograd():
         return forward_op(*args)
 
@@ -116,7 +125,7 @@ class _Attention(torch.autograd.Function):
     jvp = staticmethod(_no_forward_mode)
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *args: Any) -> Outputs:
         results = _below_autograd(args)
         _save(ctx, args, results)
         return results
@@ -132,18 +141,23 @@ class _TransformedAttention(torch.autograd.Function):
     jvp = staticmethod(_no_forward_mode)
 
 
-def _with_autograd(*args: Any) -> tuple[Tensor, Tensor]:
-    recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE])
-    return _Attention.apply(*args) if recorded or forward_ad._current_level >= 0 else _below_autograd(args)
+def _is_recorded(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE])
+
+
+def _with_autograd(*args: Any) -> Outputs:
+    return _Attention.apply(*args) if _is_recorded(args) or forward_ad._current_level >= 0 else _below_autograd(args)
 
 
 def _attend(*args: Any) -> tuple[Tensor, Tensor]:
     if torch._C._len_torch_dispatch_stack():
         flops.register()
-    if torch._C._are_functorch_transforms_active():
-        return _TransformedAttention.apply(*args)
+    if torch._C._are_functorch_transforms_active():  # a mapped tensor does not show that it needs a gradient
+        return _TransformedAttention.apply(*args[:-1], torch.is_grad_enabled())[:2]
+    if _is_recorded(args):
+        args = (*args[:-1], True)
     # Only a tracer or a tensor subclass needs to see the trip through the Autograd key, which costs microseconds.
-    return forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(*args)
+    return (forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(*args))[:2]
 
 
 def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:

@@ -136,3 +136,8 @@ def plan_pairs(chunks: Iterable[Tensor], rules: Rules) -> Plan:
 @_ordinary_tensors
 def _join(parts: list[tuple[Tensor, ...]]) -> list[Tensor]:
     return [torch.cat([part[index] for part in parts], query_axis) for index, query_axis in enumerate((2, 3, 2))]
+
+
+@_ordinary_tensors
+def move(tensors: list[Tensor], device: torch.device | str | int) -> list[Tensor]:
+    return [tensor.to(device=device) for tensor in tensors]

@@ -97,8 +97,7 @@ def check_rules(
     if segment_ids is None and (pad_id is not None or q_segment_ids is not None):
         name = "q_segment_ids" if pad_id is None else "pad_id"
         raise ValueError(f"{name} needs segment_ids, the keys' ids. To hide padded keys only, pass key_mask.")
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, got {causal!r}.")
+    causal = as_flag("causal", causal)
     if causal and block_starts is not None:
         raise ValueError("causal and block_starts exclude each other. To make tokens causal, start a block at each.")
     if branch_ids is not None and not causal:
@@ -139,6 +138,12 @@ def check_rules(
     return rules
 
 
+def as_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
 def window_bounds(window: Window | None) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
@@ -162,7 +167,8 @@ def common_batch(batches: dict[str, int], repeat_batch: bool) -> int:
                     f"{name} has batch {rows} but {source} has batch {batch}. A rule's batch must be 1 or the "
                     "call's; with repeat_batch=True it may divide the call's."
                 )
-            batch = math.lcm(int(batch), int(rows))
+            if batch % rows != 0:
+                batch = rows if rows % batch == 0 else math.lcm(int(batch), int(rows))
     return batch
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnmask.call import hides_below
 from attnmask.errors import key_length_error
 from attnmask.functional import attention
+from attnmask.library import unexpanded
 
 
 def scaled_dot_product_attention(
@@ -89,8 +90,9 @@ def _mask_options(attn_mask: Tensor, batch: torch.Size, rank: int, kv_len: int) 
     if mask.dim() > 4:
         shared = all(size == 1 for size in mask.shape[:-3])
         mask = (mask if shared else mask.expand(*batch, -1, -1, -1)).flatten(0, -4)
+    if mask.shape[-1] == 1:  # it hides whole queries, which a bias does in linear memory
+        return {"bias": torch.where(mask, 0, -torch.inf).float() if mask.dtype == torch.bool else mask}
     if mask.dtype == torch.bool:
-        return {"mask": mask.expand(-1, -1, -1, kv_len)}
-    # Planning what the bias hides lets the kernels skip it. An expanded axis is compared only once.
-    stored = mask.detach()[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
-    return {"mask": (~(stored < hides_below(mask.dtype))).expand(-1, -1, -1, kv_len), "bias": mask}
+        return {"mask": mask}
+    # Planning what the bias hides lets the kernels skip it.
+    return {"mask": ~(unexpanded(mask.detach(), (0, 1, 2)) < hides_below(mask.dtype)), "bias": mask}

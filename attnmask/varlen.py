@@ -29,7 +29,7 @@ def varlen_attention(
     `dropout_p` and `backend`.
 
     Returns:
-        `[Tq, Hq, Dv]`, and with `return_lse` also the LSE, `[Hq, Tq]`.
+        `[Tq, Hq, Dv]`, and with `return_lse` also the LSE, `[Hq, Tq]`, of which `merge` takes the transpose.
     """
     for name, x in (("q", q), ("k", k), ("v", v)):
         require_tensor(name, x)

@@ -54,13 +54,14 @@ struct Launch {
 
 struct Forward {
   Tensor out;
+  Address residual;  // int8 [B, Hq, Lq, Dv]
   Address stats, sinks;
   Address partial_out, partial_stats;  // fp32 [splits, B, Hq, Lq, Dv] and [splits, B, Hq, Lq, 2]
 };
 
 struct Backward {
   Tensor out, grad_out, dq, dk, dv;
-  Address stats, grad_lse, delta;
+  Address residual, stats, grad_lse, delta;
   int reach;                       // a query with a longer interval is *far*: its dq is summed in wide_dq
   Address wide_dq;                 // fp32 [B, Hq, Lq, D]
   Address partial_dk, partial_dv;  // fp32 [splits, B, Hkv, Lk, D or Dv]

@@ -14,9 +14,9 @@ PYBIND11_MODULE(_hopper, m) {
   py::class_<Call>(m, "Call", py::module_local())
       .def(py::init<Tensor, Tensor, Tensor, Plan, bool, bool, float, float, int, A>());
   py::class_<Launch>(m, "Launch", py::module_local()).def(py::init<int, int, int, int, int, int, int, A, A>());
-  py::class_<Forward>(m, "Forward", py::module_local()).def(py::init<Tensor, A, A, A, A>());
+  py::class_<Forward>(m, "Forward", py::module_local()).def(py::init<Tensor, A, A, A, A, A>());
   py::class_<Backward>(m, "Backward", py::module_local())
-      .def(py::init<Tensor, Tensor, Tensor, Tensor, Tensor, A, A, A, int, A, A, A>());
+      .def(py::init<Tensor, Tensor, Tensor, Tensor, Tensor, A, A, A, A, int, A, A, A>());
 
   auto as_tuples = [](const std::vector<Tiling>& tilings) {
     py::list rows;

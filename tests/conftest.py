@@ -15,5 +15,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_state():
     torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()  # many workers share one card

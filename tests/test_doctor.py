@@ -47,7 +47,7 @@ def test_every_available_backend_passes(where):
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x.index_fill(2, torch.tensor([7]), torch.nan)])
 def test_a_wrong_output_fails(torch_only, monkeypatch, spoil):
-    after(monkeypatch, torch_backend, "forward", lambda results: (spoil(results[0]), results[1]))
+    after(monkeypatch, torch_backend, "forward", lambda results: (spoil(results[0]), *results[1:]))
     result = torch_only()
     assert result.exit_code == 1
     assert "FAILED, ArithmeticError: the output is off by" in result.output

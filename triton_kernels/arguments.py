@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnmask import dropout
 from attnmask.call import LOG2_E, Call, hides_below
+from attnmask.residual import SHIFTS
 from attnmask.triton_kernels.launch import Int64, Strides
 from attnmask.triton_kernels.tiles import Tile
 
@@ -34,6 +35,7 @@ class Pointers(NamedTuple):
     cells: Any
     out: Any
     stats: Any
+    residual: Any
     # Forward: each split's weighted values, [splits * B, Hq, Lq, Dv], and its TOP and sum, [splits * B, Hq, Lq, 2].
     split_out: Any = None
     split_stats: Any = None
@@ -92,6 +94,7 @@ class Layout(NamedTuple):
     k: Strides
     v: Strides
     out: Strides
+    residual: Strides
     bias: Strides | None
     table: TableLayout | None
     split_out: Strides | None = None
@@ -122,6 +125,7 @@ class Config(NamedTuple):
     BIAS_HIDES: float
     TABLE_HIDES: float
     PRECISION: str
+    RESIDUAL_SHIFT: int
     HOLD_BIAS: bool = False  # whether one bias tile serves all the batch rows and heads that stream past
     ONE_QUERY_TILE: bool = False
     ONE_KEY_TILE: bool = False
@@ -137,7 +141,16 @@ def precision(call: Call) -> str:
 def options_key(call: Call) -> tuple[Any, ...]:
     """What decides a launch, beyond the layouts of the strided tensors."""
     plan = None if call.queries is None else call.queries.shape
-    return call.q.device, plan, call.cells is None, call.scale, call.softcap, call.dropout_p, precision(call)
+    return (
+        call.q.device,
+        plan,
+        call.cells is None,
+        call.training,
+        call.scale,
+        call.softcap,
+        call.dropout_p,
+        precision(call),
+    )
 
 
 def packed_heads(call: Call) -> int:
@@ -167,6 +180,7 @@ def describe(
         Strides.of(k),
         Strides.of(v),
         Strides.of(out),
+        Strides.of_scratch(out.shape, element_bytes=1),
         bias_strides,
         None if table is None else TableLayout(table.stride(0) * (len(table) > 1), table.stride(1), table.shape[1]),
     )
@@ -187,5 +201,6 @@ def describe(
         BIAS_HIDES=0.0 if bias is None else hides_below(bias.dtype),
         TABLE_HIDES=0.0 if table is None else hides_below(table.dtype),
         PRECISION=precision(call),
+        RESIDUAL_SHIFT=SHIFTS.get(q.dtype, 0),
     )
     return layout, config

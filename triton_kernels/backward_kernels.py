@@ -41,8 +41,14 @@ def load_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Q
     grad_out = operands.load(at.grad_out, layout.grad_out, rows, C.V_DIM)
     out = operands.load(at.out, layout.out, rows, C.V_DIM)
     delta = tl.zeros(rows.token.shape, tl.float32)
+    if at.residual is not None:
+        residual = operands.load(at.residual, layout.residual, rows, C.V_DIM)
     for part in tl.static_range(len(out)):
-        delta += tl.sum(out[part].to(tl.float32) * grad_out[part].to(tl.float32), 1)
+        exact = out[part].to(tl.float32)
+        if at.residual is not None:
+            bits = exact.to(tl.int32, bitcast=True) + (residual[part].to(tl.int32) << C.RESIDUAL_SHIFT)
+            exact = bits.to(tl.float32, bitcast=True)
+        delta += tl.sum(exact * grad_out[part].to(tl.float32), 1)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
     top, log2_sum = tl.load(stats + TOP * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, INF)
     spread = (log2_sum != 0).to(tl.float32)
@@ -88,7 +94,8 @@ def pair_gradients(
     lead = score - scores.by_query(queries.top, C)
     # A huge score may round otherwise than in the forward pass, but no weight can exceed the largest.
     if at.q.dtype.element_ty == tl.float32:  # and a key that had all the weight led the rest by 24 powers of two
-        nearly_top = (queries.spread - 1) * (12 / layout.number.unit)
+        rounding = tl.abs(queries.top) * (2.0**-20 if C.RAW else 0.0)
+        nearly_top = (queries.spread - 1) * (12 / layout.number.unit + rounding)
         lead = tl.where(lead > scores.by_query(nearly_top, C), 0.0, lead)
     elif not C.RAW:
         lead = tl.minimum(lead, 0.0, tl.PropagateNan.ALL)

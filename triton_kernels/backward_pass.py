@@ -29,11 +29,11 @@ _STRIP_PAIRS = 2**24
 
 
 def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
-    out, stats, grad_out, grad_lse = saved
+    out, stats, residual, grad_out, grad_lse = saved
     if grad_out.stride(3) == 0:  # from `.sum()`: it would be read one element at a time, many times over
         grad_out = grad_out.contiguous()
     tensors, records = call[:CALL_TENSORS], stats.new_empty((*out.shape[:3], kernels.RECORD_SIZE.value))
-    at = Pointers(*tensors, out, stats, None, None, grad_out, grad_lse, records)
+    at = Pointers(*tensors, out, stats, residual, None, None, grad_out, grad_lse, records)
     found = {
         name: torch.empty_like(x)
         for name, x, needed in zip(("dq", "dk", "dv"), call[:3], needs[:3], strict=True)

@@ -8,6 +8,7 @@ import triton.language as tl
 from attnmask.triton_kernels import operands, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
 from attnmask.triton_kernels.constants import INF, LN_2, LOG2_E, LOG2_SUM, LOWEST, LSE, STAT_ROWS, TOP
+from attnmask.triton_kernels.integers import clip
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.walk import Step, Tile
 
@@ -74,7 +75,15 @@ def finish(state: Softmax, at: Pointers, layout: Layout, rows: Rows, C: tl.const
     if at.seed is not None:
         share *= layout.number.keep_scale
 
-    operands.store(at.out, layout.out, rows, operands.scaled_or_zero(state.weighted, share[:, None], ~empty), C.V_DIM)
+    out = operands.scaled_or_zero(state.weighted, share[:, None], ~empty)
+    operands.store(at.out, layout.out, rows, out, C.V_DIM)
+    if at.residual is not None:
+        residual = ()
+        for part in tl.static_range(len(out)):
+            rounded = out[part].to(at.out.dtype.element_ty).to(tl.float32)
+            difference = out[part].to(tl.int32, bitcast=True) - rounded.to(tl.int32, bitcast=True)
+            residual += (clip(difference >> C.RESIDUAL_SHIFT, -128, 127).to(tl.int8),)
+        operands.store(at.residual, layout.residual, rows, residual, C.V_DIM)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
     tl.store(stats + LSE * q_len, lse, rows.exists)
     tl.store(stats + TOP * q_len, top, rows.exists)

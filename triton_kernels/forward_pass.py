@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnmask.call import Call, new_outputs
+from attnmask.call import Call, Outputs, new_outputs
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (
     CALL_TENSORS,
@@ -20,18 +20,16 @@ from attnmask.triton_kernels.forward_kernels import attend, merge_splits
 from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
-    out, stats = new_outputs(call.q, call.v)
-    tensors = call[:CALL_TENSORS]
+def forward(call: Call) -> Outputs:
+    out, stats, residual = new_outputs(call)
     launches, split_rows = prepared(_prepare, call[:STRIDED_TENSORS], options_key(call), call, out)
-    if split_rows is None:
-        at = Pointers(*tensors, out, stats)
-    else:
+    at = Pointers(*call[:CALL_TENSORS], out, stats, residual if residual.shape[3] else None)
+    if split_rows is not None:
         split_out, split_stats = stats.new_empty((*split_rows, out.shape[3])), stats.new_empty((*split_rows, 2))
-        at = Pointers(*tensors, out, stats, split_out, split_stats)
+        at = at._replace(split_out=split_out, split_stats=split_stats)
     for launch in launches:
         launch(at, out.device)
-    return out, stats
+    return out, stats, residual
 
 
 def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:

@@ -50,14 +50,16 @@ class Strides(NamedTuple):
         return cls._from(x.shape, x.stride(), x.element_size(), x.data_ptr())
 
     @classmethod
-    def of_scratch(cls, shape: tuple[int, int, int, int]) -> "Strides":
-        """Of a new, contiguous fp32 tensor."""
-        return cls._from(shape, (shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1), 4, 0)
+    def of_scratch(cls, shape: tuple[int, ...], element_bytes: int = 4) -> "Strides":
+        """Of a new, contiguous tensor."""
+        return cls._from(shape, (shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1), element_bytes, 0)
 
     @classmethod
     def _from(cls, shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int, address: int) -> "Strides":
         *outer, column = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
         unit = VECTOR_BYTES // element_bytes
+        if element_bytes == 1 and shape[3] % unit:  # the residual of a head of 72 loads as 8 bytes beside its 16
+            unit //= 2
         if column != 1 or address % VECTOR_BYTES or any(n % unit for n in (*outer, shape[3])):
             unit = 1
         batch, head, token = (stride // unit for stride in outer)
@@ -95,7 +97,7 @@ class Launch:
 
     def _load(self, at: Any, device: torch.device) -> tuple[Any, ...]:
         kernel = self.compile(at, card(device).shared_bytes)
-        run = kernel.run  # loads the binary, and so sets `function`
+        self._compiled, run = kernel, kernel.run  # this loads the binary, which lives as long as `kernel` does
         handles = kernel.function, kernel.packed_metadata, None, None, None  # no launch metadata and no hooks
         self._loaded = run, handles, triton.runtime.driver.active.get_current_stream
         return self._loaded

@@ -105,7 +105,7 @@ def load(base: tl.tensor, strides: Strides, rows: Rows, DIM: tl.constexpr) -> tl
     parts = ()
     for part in tl.static_range(part_count(DIM)):
         address, inside = _address(base, strides, rows, rows.live, part_start(DIM, part), part_width(DIM, part), DIM)
-        parts += (tl.load(address, inside, 0.0),)
+        parts += (tl.load(address, inside, 0),)
     return parts
 
 

@@ -6,28 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask.call import Call, Gradients, Needs, Saved, new_outputs
+from attnmask.call import Call, Gradients, Needs, Outputs, Saved, new_outputs
 from attnmask.cuda_backend import heuristics, runtime
 from attnmask.cuda_backend.heuristics import UNBOUNDED, Launch, Sizes
 from attnmask.cuda_backend.support import is_readable
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call) -> Outputs:
     kernels, address, device = runtime.extension(), runtime.address, call.q.device
     launches = heuristics.by_query(kernels.FORWARD_TILINGS, _sizes(call), runtime.card(device), may_split=True)
     splits = launches[0].splits
-    out, stats = new_outputs(call.q, call.v)
+    out, stats, residual = new_outputs(call)
     partial_out = partial_stats = None
     if splits > 1:
         partial_out, partial_stats = _wide(out, splits, *out.shape), _wide(out, splits, *out.shape[:3], 2)
 
-    tensors = kernels.Forward(_describe(out), *map(address, (stats, call.sinks, partial_out, partial_stats)))
+    kept = residual if residual.numel() else None
+    tensors = kernels.Forward(_describe(out), *map(address, (kept, stats, call.sinks, partial_out, partial_stats)))
     with runtime.current_stream(device) as stream:
         described = _describe_call(call, stream)
         _run(kernels.forward, call, described, tensors, launches)
         if splits > 1:
             kernels.merge_splits(described, tensors, splits)
-    return out, stats
+    return out, stats, residual
 
 
 def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
@@ -49,7 +50,7 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
 
     tensors = kernels.Backward(
         *map(_describe, (out, grad_out, dq, dk, dv)),
-        *map(address, (saved.stats, saved.grad_lse, delta)),
+        *map(address, (saved.residual, saved.stats, saved.grad_lse, delta)),
         reach,
         *map(address, (wide_dq, partial_dk, partial_dv)),
     )

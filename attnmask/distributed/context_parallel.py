@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attnmask import ops
-from attnmask.call import LSE, Call, new_outputs
+from attnmask.call import LSE, Call, new_out
 from attnmask.checks import Bias, check_qkv
 from attnmask.distributed.agreement import agreement, checksum, describe
 from attnmask.distributed.shares import seed_for_share
@@ -81,7 +81,7 @@ def attention(
         report.shared = _describe_options(call) | {"return_lse": bool(return_lse)}
 
     out, *lse = division.collect([out, stats[:, :, LSE, :, None]] if return_lse else [out])
-    out = new_outputs(q, v)[0].copy_(out)
+    out = new_out(q, v).copy_(out)
     return (out, lse[0][..., 0].clone(memory_format=torch.contiguous_format)) if return_lse else out
 
 

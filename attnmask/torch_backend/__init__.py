@@ -1,9 +1,8 @@
 """Attention in PyTorch operations over the tiles that the plan keeps: for CPUs, Apple GPUs and fp64."""
 
 import torch
-from torch import Tensor
 
-from attnmask.call import Call, Gradients, Needs, Saved
+from attnmask.call import Call, Gradients, Needs, Outputs, Saved
 from attnmask.torch_backend import fused, passes
 
 
@@ -11,7 +10,7 @@ def refusal(call: Call, backward: bool) -> None:
     """This backend serves every call."""
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call) -> Outputs:
     with torch._C._DisableAutocast():
         return fused.forward(call) or passes.forward(call)
 

@@ -5,20 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask.call import LOG2_E, LOG2_SUM, LSE, STAT_ROWS, TOP, Call, Gradients, Needs, Saved, new_outputs
+from attnmask.call import LOG2_E, LOG2_SUM, LSE, STAT_ROWS, TOP, Call, Gradients, Needs, Outputs, Saved, new_outputs
+from attnmask.residual import residual_of, restored
 from attnmask.torch_backend import scores
 from attnmask.torch_backend.scores import by_kv_head, operand
 from attnmask.torch_backend.tiles import Strip, strips, tiles
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
-    out, stats = new_outputs(call.q, call.v)
+def forward(call: Call) -> Outputs:
+    out, stats, residual = new_outputs(call)
     out.zero_()
+    residual.zero_()
     top, total = stats.new_zeros((2, *call.q.shape[:3], 1))
     for strip in strips(call):
         if (result := _forward_strip(call, strip, stats.dtype)) is not None:
             weighted, top[strip.place], total[strip.place] = result
             out[strip.place] = weighted.mul_(_normaliser(call, *result[1:]))
+            if residual.numel():
+                residual[strip.place] = residual_of(weighted, out[strip.place])
     empty, log_sum = total == 0, total.log()
     peak = top.masked_fill_(empty, 0) / scores.per_logit(call)
     lse = peak + log_sum
@@ -27,7 +31,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
         lse, log_sum = torch.logaddexp(lse, sinks), torch.logaddexp(log_sum, sinks - peak)
     rows = {LSE: lse, TOP: top, LOG2_SUM: log_sum.mul_(LOG2_E).masked_fill_(empty, torch.inf)}
     torch.stack([rows[row][..., 0] for row in range(STAT_ROWS)], 2, out=stats)
-    return out, stats
+    return out, stats, residual
 
 
 def _normaliser(call: Call, top: Tensor, total: Tensor) -> Tensor:
@@ -61,7 +65,11 @@ def _forward_strip(call: Call, strip: Strip, dtype: torch.dtype) -> tuple[Tensor
 
 def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     wide = saved.stats.dtype
-    delta = (saved.out.to(wide) * saved.grad_out).sum(3).masked_fill_(saved.stats[:, :, LOG2_SUM] == 0, 0)
+    delta = (
+        (restored(saved.out, saved.residual).to(wide) * saved.grad_out)
+        .sum(3)
+        .masked_fill_(saved.stats[:, :, LOG2_SUM] == 0, 0)
+    )
     if saved.grad_lse is not None:
         delta -= saved.grad_lse
     qkv = (torch.zeros_like(x, dtype=wide) if needed else None for x, needed in zip(call[:3], needs[:3], strict=True))

@@ -1,6 +1,7 @@
 // The forward pass. A tile of (token, head) query rows stays put while keys and values stream past.
 #pragma once
 #include "parts/mask.cuh"
+#include "parts/residual.cuh"
 #include "parts/softmax.cuh"
 #include "parts/stationary.cuh"
 
@@ -13,6 +14,7 @@ struct ForwardParams {
   Scoring scoring;
   Stats stats;
   const float* sinks;
+  uint16_t* residual;
   float* partial_out;
   float2* partial_stats;  // (top, sum)
   int group_size, value_dim;
@@ -148,6 +150,7 @@ struct ForwardBlock {
       if (p.schedule.splits > 1) {
         write_partial(p, mask, out);
       } else {
+        if (p.residual) write_residual(p, mask, out, normalizer);
         queries.template store<S::kValueDim>(p.out, mask.part_place(), group, [&](int i) {
           const float factor = normalizer[i % 2];
           return factor == 0 ? 0 : hw::pack<T>(out[2 * i] * factor, out[2 * i + 1] * factor);
@@ -170,6 +173,20 @@ struct ForwardBlock {
       if (row.token < 0 || lane() % 4 != 0) continue;
       if (p.schedule.splits == 1) result.write(p.stats, row);
       else hw::write(p.partial_stats + p.stats.rows(row, mask.item.split), float2{softmax.top[r], sums[r]});
+    }
+  }
+
+  DEVICE static void write_residual(const Params& p, const RowMask& mask, const float (&out)[S::kValueDim / 2],
+                                    const float (&normalizer)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Place row = mask.place(r);
+      if (row.token < 0) continue;
+      uint16_t* to = p.residual + (p.stats.rows(row) * p.value_dim + Fragment().column(0)) / 2;
+#pragma unroll
+      for (int e = 2 * r; e < S::kValueDim / 2; e += 4)
+        if (e / 4 * 8 < p.value_dim)
+          hw::write(to + e / 4 * 4, residuals_of<T>(out[e] * normalizer[r], out[e + 1] * normalizer[r]));
     }
   }
 

@@ -1,5 +1,6 @@
 // Joins the partial results of a forward pass whose keys were split among blocks.
 #pragma once
+#include "parts/residual.cuh"
 #include "parts/rows.cuh"
 #include "parts/softmax.cuh"
 
@@ -11,6 +12,7 @@ struct MergeParams {
   Scoring scoring;
   const float *sinks, *partial_out;
   const float2* partial_stats;  // (top, sum)
+  uint16_t* residual;
   int splits;
 };
 
@@ -33,6 +35,11 @@ __global__ __launch_bounds__(kRowThreads) void merge_kernel(const __grid_constan
       out.add(p.partial_out + p.stats.rows(row.place, split) * p.out.dim + column,
               p.scoring.weight(partial_stats(split).x, top));
     hw::write(row.in(p.out, column), out.narrowed<T>(result.normalizer));
+#pragma unroll
+    for (int i = 0; i < 8; i += 2)
+      if (p.residual)
+        hw::write(p.residual + (int64_t(row.index) * p.out.dim + column + i) / 2,
+                  residuals_of<T>(out.values[i] * result.normalizer, out.values[i + 1] * result.normalizer));
   }
 }
 

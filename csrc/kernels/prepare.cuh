@@ -1,6 +1,7 @@
 // Opens a backward pass: delta = sum(out * grad_out) - grad_lse, and zeros in the far queries' rows of the dq buffer.
 #pragma once
 #include "parts/plan.cuh"
+#include "parts/residual.cuh"
 #include "parts/rows.cuh"
 #include "parts/softmax.cuh"
 
@@ -11,13 +12,14 @@ struct PrepareParams {
   Stats stats;
   PlanView plan;
   const float* grad_lse;
+  const uint8_t* residual;
   float *delta, *wide_dq;
   int dim;
 };
 
 template <class T>
-DEVICE float dot(uint32_t a, uint32_t b) {
-  const float2 x = hw::unpack<T>(a), y = hw::unpack<T>(b);
+DEVICE float dot(uint32_t a, uint16_t residuals, uint32_t b) {
+  const float2 x = restored<T>(a, residuals), y = hw::unpack<T>(b);
   return x.x * y.x + x.y * y.y;
 }
 
@@ -29,7 +31,9 @@ __global__ __launch_bounds__(kRowThreads) void prepare_kernel(const __grid_const
     const float log2_sum = hw::read(p.stats.at(row.place, kLog2Sum));
     for (int column = row.first_column(); column < p.out.dim; column += row.kColumnStride) {
       const uint4 a = hw::read(row.in(p.out, column)), b = hw::read(row.in(p.grad_out, column));
-      sum += dot<T>(a.x, b.x) + dot<T>(a.y, b.y) + dot<T>(a.z, b.z) + dot<T>(a.w, b.w);
+      const int64_t at = int64_t(row.index) * p.out.dim + column;
+      const uint64_t r = p.residual ? hw::read(reinterpret_cast<const uint64_t*>(p.residual + at)) : 0;
+      sum += dot<T>(a.x, r, b.x) + dot<T>(a.y, r >> 16, b.y) + dot<T>(a.z, r >> 32, b.z) + dot<T>(a.w, r >> 48, b.w);
     }
     if (log2_sum == INFINITY || log2_sum == 0) sum = 0;  // see QueryTerms
   }

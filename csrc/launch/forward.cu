@@ -31,6 +31,7 @@ void forward(const Call& call, const Forward& pass, const Launch& launch) {
   p.scoring = scoring_of(call);
   p.stats = stats_of(call, pass.stats);
   p.sinks = pointer<float>(pass.sinks);
+  p.residual = pointer<uint16_t>(pass.residual);
   p.partial_out = pointer<float>(pass.partial_out);
   p.partial_stats = pointer<float2>(pass.partial_stats);
   p.group_size = call.q.heads / call.k.heads;

@@ -41,14 +41,16 @@ void merge_splits(const Call& call, const Forward& pass, int splits) {
   hw::use_device(call.device);
   launch_rows(call, merge_kernel<hw::BFloat16>, merge_kernel<hw::Half>, pass.out,
               {pass.out, stats_of(call, pass.stats), scoring_of(call), pointer<float>(pass.sinks),
-               pointer<float>(pass.partial_out), pointer<float2>(pass.partial_stats), splits});
+               pointer<float>(pass.partial_out), pointer<float2>(pass.partial_stats),
+               pointer<uint16_t>(pass.residual), splits});
 }
 
 void prepare_backward(const Call& call, const Backward& pass) {
   hw::use_device(call.device);
   launch_rows(call, prepare_kernel<hw::BFloat16>, prepare_kernel<hw::Half>, pass.out,
               {pass.out, pass.grad_out, stats_of(call, pass.stats), view_by_query(call, pass.reach),
-               pointer<float>(pass.grad_lse), pointer<float>(pass.delta), pointer<float>(pass.wide_dq), call.q.dim});
+               pointer<float>(pass.grad_lse), pointer<uint8_t>(pass.residual), pointer<float>(pass.delta),
+               pointer<float>(pass.wide_dq), call.q.dim});
 }
 
 void finish_backward(const Call& call, const Backward& pass, int splits) {

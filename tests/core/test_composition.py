@@ -170,14 +170,40 @@ def test_opcheck(layout):
             ops.forward_op, call, test_utils=("test_schema", "test_faketensor", "test_autograd_registration")
         )
         with torch.no_grad():
-            out, stats = ops.forward_op(*call)
-            backward = (*call, out, stats, out.clone(), None, [True] * 4 + [False] * 2)
+            out, stats, residual = ops.forward_op(*call)
+            backward = (*call, out, stats, residual, out.clone(), None, [True] * 4 + [False] * 2)
             torch.library.opcheck(ops.backward_op, backward, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_export_does_not_take_an_expanded_mask_for_granted(dtype):
+    class Model(torch.nn.Module):
+        def forward(self, q, mask):
+            return attnmask.scaled_dot_product_attention(q, q, q, mask)
+
+    q, mask = torch.randn(2, 3, 40, 8, device=DEVICE), (torch.rand(2, 3, 40, 40, device=DEVICE) < 0.7).to(dtype)
+    program = torch.export.export(Model(), (q, mask[:1, :1, :1].expand_as(mask)))
+    torch.testing.assert_close(program.module()(q, mask), Model()(q, mask))
+
+
+def test_mask_functions_and_repeating_batches_compile_once():
+    def step(q, ids, keys):
+        mask = Mask.from_function(lambda b, h, i, j: i >= j, None, None, q.shape[2], q.shape[2], q.device)
+        return attention(q, q, q, mask) + attention(q, q, q, segment_ids=ids, key_mask=keys, repeat_batch=True)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
+    for length in (40, 77):
+        args = torch.randn(12, 1, length, 8, device=DEVICE), inputs(3, length)[3], inputs(6, length)[3]
+        torch.testing.assert_close(compiled(*args), step(*args))
+    assert counter.frame_count == 1
 
 
 def test_opcheck_of_the_public_op_and_the_planner():
     q, k, v, ids = inputs()
     torch.library.opcheck(torch.ops.attnmask.attention.default, (q, k, v), {"segment_ids": ids, "causal": True})
+    halves = [x.detach().half().requires_grad_() for x in (q, k, v)]
+    torch.library.opcheck(torch.ops.attnmask.attention.default, halves)
     torch.library.opcheck(planning.plan_rules, check_rules(segment_ids=ids, causal=True))
 
 

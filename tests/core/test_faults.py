@@ -131,6 +131,34 @@ def test_constant_values_do_not_drift(backend):
     assert (ours.double() - 1).mean().abs() <= (plain.double() - 1).mean().abs()
 
 
+@pytest.mark.parametrize(("q_len", "kv_len"), [(16, 2000), (130, 300)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_off_centre_keys_and_values(backend, monkeypatch, q_len, kv_len, masked):
+    monkeypatch.setattr("attnmask.torch_backend.tiles._TILE_ELEMENTS", 1)
+    rules = {"key_mask": torch.arange(kv_len)[None] > 0} if masked else {}
+    for dtype in set(backend.dtypes) - {torch.float32}:
+        q, k, v = backend.qkv(1, 1, 1, q_len, kv_len, 64, dtype=dtype)
+        check(backend, q, k + 3, v + 3, wanted="q", loss_on=["out"], **rules)
+
+
+def test_huge_scores_lose_no_weight_in_the_backward_pass(backend):
+    q, k, v = backend.qkv(1, 1, 1, 40, 40, 16, dtype=backend.widest)
+    backend.attention(q * 1e4, k * 1e4, v.requires_grad_()).sum().backward()
+    assert v.grad.float().sum() == 40 * 16
+
+
+def test_a_sink_beside_an_equally_negative_bias(backend):
+    q, k, v = backend.qkv(1, 1, 1, 2, 700, 1, dtype=backend.widest)
+    sinks = torch.full((1,), -1e9, requires_grad=True)
+    backend.attention(q, k, torch.ones_like(v), bias=torch.full((1, 1, 2, 700), -1e9), sinks=sinks).sum().backward()
+    torch.testing.assert_close(sinks.grad, torch.tensor([-2 * 700 / 701**2]))
+
+
+def test_overlapping_rows(backend):
+    k = torch.randn(1, 1, 145).to(backend.device, backend.dtypes[-2]).unfold(2, 16, 1)
+    check(backend, k[:, :, :3], k, k, garbage=False, wanted=())
+
+
 def test_offsets_beyond_32_bits(backend):
     """Only the pages that are touched take memory."""
     memory = torch.empty(2**31 + 2**26, dtype=torch.float16, device=backend.device)
@@ -144,6 +172,8 @@ def test_offsets_beyond_32_bits(backend):
 
 @pytest.mark.gpu
 def test_a_dense_mask_of_more_than_2_to_the_31_pairs(backend):
+    if backend.name == "torch":
+        pytest.skip("too slow on a CPU")
     length = 46_400
     q, k, v = backend.qkv(1, 1, 1, length, length, 64)
     mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=q.device).tril_()

@@ -30,6 +30,7 @@ def test_no_worse_than_plain_pytorch_in_signed_mean_too(backend, layers):
     for dtype in set(backend.dtypes) - {torch.float32}:
         for qkv in layers:
             q, k, v = qkv.to(backend.device, dtype)
+            check(backend, q, k, v, causal=True, loss_on=["out"])
             ours = check(backend, q, k, v, causal=True, key_mask=torch.ones(1, 300, dtype=torch.bool))["out"]
             pairs = reference.allowed(300, 300, q.device, causal=True)
             truth, plain = (reference.attention(q, k, v, pairs, dtype=x)[0] for x in (torch.float64, dtype))

@@ -17,6 +17,7 @@ from tests.core.test_faults import (
     test_garbage_in_a_cache,
     test_nan_in_a_live_token_is_not_hidden,
     test_odd_sizes,
+    test_off_centre_keys_and_values,
     test_offsets_beyond_32_bits,
     test_saturated_softmax,
     test_shared_prefixes_equal_the_unshared_batch,
