@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
     @property
     def raw_scores(self) -> bool:
-        """Whether GPU kernels keep a score, and TOP, as the bare `q . k`, with `unit = scale * log2(e)`.
+        """Whether backends keep a score, and TOP, as the bare `q . k`, with `unit = scale * log2(e)`.
 
         Otherwise a score is the whole logit and `unit = log2(e)`.
         """

@@ -48,7 +48,7 @@ def forward(call: Call) -> Outputs | None:
     if not _is_moderate(lse):
         return None
     # Any split of the LSE will do but a LOG2_SUM of 0, which says that one key has all the weight.
-    stats[:, :, LSE], stats[:, :, TOP], stats[:, :, LOG2_SUM] = lse, lse * LOG2_E - 1, 1
+    stats[:, :, LSE], stats[:, :, TOP], stats[:, :, LOG2_SUM] = lse, (lse - 1 / LOG2_E) / call.score_scale, 1
     out = _laid_out_like(out, result)
     return out, stats, residual.copy_(residual_of(result, out)) if residual.numel() else residual
 

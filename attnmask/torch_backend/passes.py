@@ -24,7 +24,7 @@ def forward(call: Call) -> Outputs:
             if residual.numel():
                 residual[strip.place] = residual_of(weighted, out[strip.place])
     empty, log_sum = total == 0, total.log()
-    peak = top.masked_fill_(empty, 0) / scores.per_logit(call)
+    peak = top.masked_fill_(empty, 0) * scores.to_logit(call)
     lse = peak + log_sum
     if call.sinks is not None:
         sinks = call.sinks[:, None, None]
@@ -35,16 +35,14 @@ def forward(call: Call) -> Outputs:
 
 
 def _normaliser(call: Call, top: Tensor, total: Tensor) -> Tensor:
-    with_sink = (
-        total if call.sinks is None else total + (call.sinks[:, None, None] - top / scores.per_logit(call)).exp()
-    )
+    with_sink = total if call.sinks is None else total + (call.sinks[:, None, None] - top * scores.to_logit(call)).exp()
     return with_sink.reciprocal().masked_fill_(total == 0, 0)
 
 
 def _forward_strip(call: Call, strip: Strip, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
     """The values weighted by `exp(logit - top)`, `top`, and the sum of those weights."""
     kv_heads, running = call.k.shape[1], None
-    q = by_kv_head(operand(call.q[strip.place], dtype, strip.dead_queries()) * scores.q_factor(call), kv_heads)
+    q = scores.queries(call, strip, dtype, strip.dead_queries())
     for tile in tiles(strip, kv_heads):
         k = call.k[strip.rows, :, tile.keys].to(dtype)  # its NaN reaches only scores that are then hidden
         logits, _ = scores.logits(call, q, k, strip, tile)
@@ -94,7 +92,7 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums:
     )
     grad_out = by_kv_head(operand(saved.grad_out[strip.place], dtype, dead) * share, kv_heads)
     spread_grad_out = grad_out * by_kv_head(stats[:, :, LOG2_SUM] != 0, kv_heads)
-    q = by_kv_head(operand(call.q[strip.place], dtype, dead) * scores.q_factor(call), kv_heads)
+    q = scores.queries(call, strip, dtype, dead)
     for tile in tiles(strip, kv_heads):
         at_keys = strip.rows, slice(None), tile.keys
         k = operand(call.k[at_keys], dtype, tile.unseen)
@@ -124,4 +122,4 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums:
         if sums.q is not None:
             sums.q[strip.place].add_((by_kv_head(grad, kv_heads) @ k).view(*grad.shape[:3], -1), alpha=call.score_scale)
         if sums.k is not None:
-            sums.k[at_keys].add_(by_kv_head(grad, kv_heads).mT @ q, alpha=1 / scores.per_logit(call))
+            sums.k[at_keys].add_(by_kv_head(grad, kv_heads).mT @ q, alpha=scores.to_logit(call))

@@ -18,13 +18,15 @@ def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
     return x.reshape(x.shape[0], kv_heads, -1, x.shape[3])
 
 
-def per_logit(call: Call) -> float:
-    """Scores, and TOP, count powers of two where nothing is added to them, which saves a pass over each tile."""
-    return LOG2_E if call.raw_scores else 1.0
+def to_logit(call: Call) -> float:
+    """What turns a score, or TOP, into a logit. As in the kernels, a raw score is scaled only once TOP is taken off."""
+    return call.score_scale if call.raw_scores else 1.0
 
 
-def q_factor(call: Call) -> float:
-    return call.score_scale * per_logit(call)
+def queries(call: Call, strip: Strip, dtype: torch.dtype, dead: Tensor | None) -> Tensor:
+    """By KV head, and scaled unless the scores are raw."""
+    q = operand(call.q[strip.place], dtype, dead)
+    return by_kv_head(q if call.raw_scores else q * call.score_scale, call.k.shape[1])
 
 
 def bias_tile(bias: Tensor, strip: Strip, tile: Tile) -> Tensor:
@@ -37,9 +39,9 @@ def table_index(call: Call, strip: Strip, tile: Tile) -> Tensor:
     return (call.q_index[strip.queries, None].long() + call.k_index[tile.keys]).clamp_(0, call.table.shape[1] - 1)
 
 
-def logits(call: Call, scaled_q: Tensor, k: Tensor, strip: Strip, tile: Tile) -> tuple[Tensor, Tensor | None]:
+def logits(call: Call, q: Tensor, k: Tensor, strip: Strip, tile: Tile) -> tuple[Tensor, Tensor | None]:
     """Scores `[rows, Hq, queries, keys]`, `-inf` where hidden; and, with a softcap, the tanh that it took."""
-    scores = (scaled_q @ k.mT).view(k.shape[0], call.q.shape[1], -1, k.shape[2])
+    scores = (q @ k.mT).view(k.shape[0], call.q.shape[1], -1, k.shape[2])
     squashed = None
     if call.softcap is not None:
         squashed = scores.div_(call.softcap).tanh_()
@@ -56,8 +58,7 @@ def logits(call: Call, scaled_q: Tensor, k: Tensor, strip: Strip, tile: Tile) ->
 
 def exponentiate(call: Call, scores: Tensor, top: Tensor) -> Tensor:
     """The weights relative to `top`, in place. `exp2` has no slow path for `-inf`, which `exp` has on x86."""
-    scores -= top
-    return (scores if call.raw_scores else scores.mul_(LOG2_E)).exp2_()
+    return scores.sub_(top).mul_(to_logit(call) * LOG2_E).exp2_()
 
 
 def dropout_factors(call: Call, strip: Strip, tile: Tile, dtype: torch.dtype) -> Tensor:
