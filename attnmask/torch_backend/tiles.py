@@ -42,7 +42,7 @@ class Strip(NamedTuple):
 class Tile(NamedTuple):
     keys: slice
     tested: slice = slice(0)  # the columns that may hold a hidden pair
-    allowed: Tensor | None = None  # for those, [rows|1, heads|1, queries, keys]
+    allowed: Tensor | None = None  # for those, [rows|1, heads|1, queries|1, keys]
     unseen: Tensor | None = None  # [rows|1, KV heads|1, keys, 1]: keys that may hold NaN; None if there are none
 
 
@@ -51,13 +51,14 @@ def strips(call: Call) -> Iterator[Strip]:
     kv_len, plan = call.k.shape[2], call.plan
     if not (batch and heads and q_len and kv_len):
         return
-    reach = kv_len
-    if plan is not None:
-        reach = math.ceil((plan.queries[:, :, HI] - plan.queries[:, :, LO]).float().mean())
-    # A strip visits about `height` keys more than its queries need, so short documents get low strips.
-    height = min(q_len, 64 if reach < 512 else 128 if reach < 2048 else 256)
-    per_key = heads * height + call.k.shape[1] * call.k.shape[3]  # its scores, and its widened or gathered copy
     budget = _TILE_ELEMENTS * min(torch.get_num_threads(), 16) if call.q.is_cpu else _TILE_ELEMENTS * 64
+    reach, moving = (kv_len, False) if plan is None else _character(plan)
+    if moving:  # a strip then visits about `height` keys more than its queries need, so short documents get low ones
+        height = 64 if reach < 512 else 128 if reach < 2048 else 256
+    else:
+        height = max(128, budget // (heads * min(kv_len, 512)))
+    height = -(-q_len // -(-q_len // height))  # strips of equal height
+    per_key = heads * height + call.k.shape[1] * call.k.shape[3]  # its scores, and its widened or gathered copy
     together = max(1, min(batch, budget // (per_key * min(kv_len, 2 * reach + height))))
     width = max(_MIN_KEYS, budget // (together * per_key))
     for first_row in range(0, batch, together):
@@ -67,6 +68,13 @@ def strips(call: Call) -> Iterator[Strip]:
         for first, bounds in zip(range(0, q_len, height), ranges, strict=True):
             if bounds[0] < bounds[1]:
                 yield Strip(rows, slice(first, min(q_len, first + height)), part, *bounds, width)
+
+
+def _character(plan: Plan) -> tuple[int, bool]:
+    """The mean length of the queries' intervals, and whether they move along with the queries."""
+    ends = plan.queries[:, :, LO : HI + 1]
+    travel = ends.amax(3) - ends.masked_fill(ends[:, :, HI:] == 0, plan.keys.shape[3]).amin(3)
+    return math.ceil(ends.diff(dim=2).float().mean()), 4 * int(travel.max()) > ends.shape[3]
 
 
 def _plan_rows(plan: Plan, rows: slice) -> Plan:
@@ -98,7 +106,9 @@ def tiles(strip: Strip, kv_heads: int) -> Iterator[Tile]:
 
 def _tested_tile(strip: Strip, plan: Plan, first: int, last: int, kv_heads: int) -> Tile | None:
     """Trimmed to the keys that are seen; None if none are."""
-    bounds = (strip.queries.start, strip.queries.stop), (first, last)
+    records = plan.queries[..., strip.queries]
+    alike = plan.cells is None and torch.equal(records, records[..., :1].expand_as(records))  # as under a key mask
+    bounds = (strip.queries.start, strip.queries.start + 1 if alike else strip.queries.stop), (first, last)
     allowed = allowed_pairs(plan, *(torch.arange(*ends, device=plan.queries.device) for ends in bounds))
     seen = allowed.view(torch.uint8).amax(2)
     if seen.shape[1] > 1:
