@@ -17,7 +17,7 @@ struct MergeParams {
 };
 
 template <class T>
-__global__ __launch_bounds__(kRowThreads) void merge_kernel(const __grid_constant__ MergeParams p) {
+__global__ __launch_bounds__(kRowThreads, 1) void merge_kernel(const __grid_constant__ MergeParams p) {
   const Row row(p.out);
   if (!row.exists) return;
   auto partial_stats = [&](int split) { return hw::read(p.partial_stats + p.stats.rows(row.place, split)); };
