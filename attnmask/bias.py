@@ -92,6 +92,7 @@ class RelativeBias:
 
 
 torch.export.register_dataclass(RelativeBias, serialized_type_name="attnmask.RelativeBias")
+torch.serialization.add_safe_globals([RelativeBias])
 
 
 def _window_cells(table: Tensor, size: Sequence[int], entries_axis: int) -> tuple[Tensor, int]:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from attnmask import planning
 from attnmask.errors import key_length_error, require_4d, require_tensor
 from attnmask.library import tile_rows, unexpanded, whole
-from attnmask.plan import TAG, WORD, Plan, allowed_pairs
+from attnmask.plan import TAG, WORD, Plan, allowed_pairs, check_plan
 from attnmask.rules import Rules, Window, as_flag, check_rules, common_batch, window_bounds
 
 _PAIRS_PER_CHUNK = 2**25
@@ -212,6 +212,13 @@ class Mask:
         """Bool `[B|1, H|1, Lq, Lk]`, True where a query sees a key."""
         return allowed_pairs(self._plan, *(torch.arange(length, device=self.device) for length in self.shape[2:]))
 
+    def __getstate__(self) -> tuple[list[Tensor], list[bool]]:
+        return self.plan, _flags(self)
+
+    def __setstate__(self, state: tuple[list[Any], list[bool]]) -> None:
+        check_plan(state[0])  # the file may not have come from a Mask
+        self._plan, (self._repeat_batch, self._any_q_len) = Plan(*state[0]), state[1]
+
     def __repr__(self) -> str:
         return f"Mask(shape={list(self.shape)}, device={self.device})"
 
@@ -270,3 +277,4 @@ pytree.register_pytree_node(
     serialized_type_name="attnmask.Mask",
     flatten_with_keys_fn=lambda mask: ([(cast(pytree.KeyEntry, pytree.GetAttrKey("plan")), mask.plan)], _flags(mask)),
 )
+torch.serialization.add_safe_globals([Mask])  # a saved exported program holds its example inputs

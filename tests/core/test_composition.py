@@ -72,6 +72,7 @@ def test_one_graph_serves_all_lengths(interface):
     assert counter.frame_count == 1
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_inductor_with_a_mask_argument_and_every_option():
     def step(q, k, v, table, sinks, mask):
         bias = RelativeBias.t5(table, q.shape[2], k.shape[2])
@@ -80,14 +81,12 @@ def test_inductor_with_a_mask_argument_and_every_option():
         )
         return out + lse[..., None]
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
     parameters = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((16, 4), (4,))]
     for length in (196, 257):
         *qkv, ids = inputs(3, length)
         args = *qkv, *parameters, Mask(segment_ids=ids, causal=True)
         torch.testing.assert_close(with_gradients(compiled, *args), with_gradients(step, *args), atol=1e-3, rtol=1e-4)
-    assert counter.frame_count == 1
 
 
 def test_compiled_varlen_merge_and_position_ids():
@@ -337,7 +336,7 @@ def test_a_mask_survives_copies_and_pickles():
     stored = io.BytesIO()
     torch.save(mask, stored)
     stored.seek(0)
-    for other in (copy.deepcopy(mask), torch.load(stored, weights_only=False), mask.to("cpu")):
+    for other in (copy.deepcopy(mask), torch.load(stored), mask.to("cpu")):
         assert torch.equal(other.to_dense(), mask.to_dense()) and other._repeat_batch
 
 

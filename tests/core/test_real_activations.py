@@ -35,6 +35,7 @@ def test_no_worse_than_plain_pytorch_in_signed_mean_too(backend, layers):
             pairs = reference.allowed(300, 300, q.device, causal=True)
             truth, plain = (reference.attention(q, k, v, pairs, dtype=x)[0] for x in (torch.float64, dtype))
             # Shrinking or growing all values leaves the plain mean alone, so sign each error by its value.
-            drift, plain_drift = (((x - truth) * truth.sign()).mean().abs() for x in (ours, plain))
+            drift, *baselines = (((x - truth) * truth.sign()).mean().abs() for x in (ours, plain, truth.to(dtype)))
             chance = 3 * (plain - truth).std() / truth.numel() ** 0.5
-            assert drift <= plain_drift + chance
+            # Rows that look at the same token round alike, so even the correctly rounded truth drifts.
+            assert drift <= max(baselines) + chance
