@@ -248,6 +248,18 @@ def test_a_hole_in_a_range_of_many_steps(backend):
     )
 
 
+def test_a_step_that_only_the_last_query_of_a_tile_sees(backend):
+    token = torch.arange(128)[None]
+    check(backend, *backend.qkv(1, 1, 1, 128, 128, 16), key_mask=(token >= 63) & (token != 70), causal=True)
+
+
+def test_steps_that_straddle_the_words_of_a_dense_mask(backend):
+    inner = torch.arange(100) >= 5
+    check(
+        backend, *backend.qkv(1, 1, 1, 100, 100, 16), mask=(torch.rand(1, 1, 100, 100) < 0.5) & inner & inner[:, None]
+    )
+
+
 def test_shared_prefixes_equal_the_unshared_batch(backend):
     branches = torch.tensor([0] * 70 + [1] * 70 + [2] * 70)[None]
     q, k, v = backend.qkv(1, 2, 1, 210, 210, 16)
