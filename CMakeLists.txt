@@ -1,4 +1,4 @@
-# Builds attnmask.cuda_backend._hopper. setup.py runs this; docs/cuda.md shows how to run it by hand.
+# Builds attnmask.backends.cuda._hopper. setup.py runs this; docs/cuda.md shows how to run it by hand.
 cmake_minimum_required(VERSION 3.24)
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 project(attnmask LANGUAGES CXX CUDA)

@@ -61,7 +61,7 @@ if WANTED not in ("auto", "0", "1"):
 if (reason := obstacle()) is None:
     setup(
         # Triton serves every call, so a toolchain that fails need not fail the install.
-        ext_modules=[Extension("attnmask.cuda_backend._hopper", sources=[], optional=not REQUIRED)],
+        ext_modules=[Extension("attnmask.backends.cuda._hopper", sources=[], optional=not REQUIRED)],
         cmdclass={"build_ext": BuildWithCMake},
         setup_requires=["cmake>=3.24", "ninja", "pybind11>=2.13", *([] if CUTLASS else ["nvidia-cutlass==4.2.0.0"])],
     )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnmask.errors import require_tensor
-from attnmask.library import whole
+from attnmask.core.errors import require_tensor
+from attnmask.core.library import whole
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from attnmask import dispatch, ops
 from attnmask.bias import RelativeBias
-from attnmask.call import LSE, Call
-from attnmask.checks import Bias, check_bias, check_options, check_qkv, check_sinks
+from attnmask.core import dispatch, ops
+from attnmask.core.call import LSE, Call
+from attnmask.core.checks import Bias, check_bias, check_options, check_qkv, check_sinks
+from attnmask.core.plan import check_plan
 from attnmask.mask import Mask
-from attnmask.plan import check_plan
-from attnmask.rules import check_rules
+from attnmask.mask.rules import check_rules
 
 _NO_PLAN = (None, None, None, None, None)
 

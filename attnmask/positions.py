@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnmask.library import tile_rows
-from attnmask.rules import check_rules
+from attnmask.core.library import tile_rows
+from attnmask.mask.rules import check_rules
 
 
 def position_ids(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask.call import hides_below
-from attnmask.errors import key_length_error
+from attnmask.core.call import hides_below
+from attnmask.core.errors import key_length_error
+from attnmask.core.library import unexpanded
 from attnmask.functional import attention
-from attnmask.library import unexpanded
 
 
 def scaled_dot_product_attention(

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from attnmask.errors import require_tensor
+from attnmask.core.errors import require_tensor
 from attnmask.functional import attention
 from attnmask.mask import Mask
-from attnmask.rules import Window
+from attnmask.mask.rules import Window
 
 
 def varlen_attention(

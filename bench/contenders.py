@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from attnmask import dispatch
 from attnmask.bench import ours, peers, varlen
 from attnmask.bench.trial import Contender
+from attnmask.core import dispatch
 
 # In the order of checking: what is likeliest to reach the time limit comes last, when the others' caches are warm.
 CONTENDERS: dict[str, Contender] = {

@@ -11,7 +11,7 @@ import torch
 from attnmask.bench import timing
 from attnmask.bench.results import Result
 from attnmask.bench.trial import Benchmark, Contender, Trial, Unsupported
-from attnmask.dispatch import Refusal
+from attnmask.core.dispatch import Refusal
 
 
 class Step(NamedTuple):

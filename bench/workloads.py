@@ -9,7 +9,7 @@ import torch
 from attnmask.bench import masks
 from attnmask.bench.problem import Problem
 from attnmask.bench.trial import DTYPES
-from attnmask.limits import MAX_HEAD_SIZE
+from attnmask.core.limits import MAX_HEAD_SIZE
 
 # Multiply-adds, or their worth in other work, that keep a CPU's call to tens of milliseconds.
 _CPU_BUDGET = 7e8

@@ -14,7 +14,7 @@ struct Tensor {
   int64_t batch_stride, head_stride, token_stride;
 };
 
-// attnmask/plan.py defines these tensors.
+// attnmask/core/plan.py defines these tensors.
 struct Plan {
   Address queries, keys, query_bits, key_bits, cells;
   int batch, heads, fields;
@@ -40,7 +40,7 @@ struct Tiling {
   int blocks_per_sm, suits;
 };
 
-// How one kernel is to run; attnmask/cuda_backend/heuristics.py decides.
+// How one kernel is to run; attnmask/backends/cuda/heuristics.py decides.
 struct Launch {
   int tiling;
   int pack;                // query heads that share a tile

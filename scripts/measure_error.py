@@ -3,7 +3,8 @@
 import torch
 
 import attnmask
-from attnmask import dispatch, reference
+from attnmask import reference
+from attnmask.core import dispatch
 
 device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 rules = {"segment_ids": torch.arange(611, device=device)[None] // 250, "causal": True}

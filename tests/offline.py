@@ -7,7 +7,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnmask import dispatch
+from attnmask.core import dispatch
 from attnmask.triton_kernels import backward_pass, forward_pass, launch, planner
 
 CARDS = {

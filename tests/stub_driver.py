@@ -17,7 +17,8 @@ import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 
-from attnmask import RelativeBias, attention, dispatch
+from attnmask import RelativeBias, attention
+from attnmask.core import dispatch
 from attnmask.triton_kernels import launch, planner
 
 STREAM = 0x5712

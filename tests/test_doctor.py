@@ -3,9 +3,10 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from attnmask import dispatch, torch_backend
-from attnmask.doctor import doctor
-from attnmask.torch_backend import planner
+from attnmask.backends import torch as torch_backend
+from attnmask.backends.torch import planner
+from attnmask.cli.doctor import doctor
+from attnmask.core import dispatch
 
 
 def run_doctor(*arguments):

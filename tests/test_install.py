@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 NVCC = shutil.which("nvcc")
 REPORT = """
 import attnmask, attnmask.bench, attnmask.triton_kernels
-from attnmask.cuda_backend import runtime
+from attnmask.backends.cuda import runtime
 print(attnmask.__file__, runtime.is_built() and len(runtime.extension().FORWARD_TILINGS) > 0)
 """
 

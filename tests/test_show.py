@@ -7,8 +7,9 @@ import typer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from typer.testing import CliRunner
 
-from attnmask import Mask, reference, show
-from attnmask.picture import allowed_shares
+from attnmask import Mask, reference
+from attnmask.cli import show
+from attnmask.mask.picture import allowed_shares
 from tests.cases import random_pairs, random_rules, random_sizes
 
 

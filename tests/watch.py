@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from attnmask import dispatch
+from attnmask.core import dispatch
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnmask.call import Call
+from attnmask.core.call import Call
 from attnmask.triton_kernels.backward_pass import backward
 from attnmask.triton_kernels.forward_pass import forward
 from attnmask.triton_kernels.launch import INTERPRETED

@@ -5,9 +5,9 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmask import dropout
-from attnmask.call import LOG2_E, Call, hides_below
-from attnmask.residual import SHIFTS
+from attnmask.core import dropout
+from attnmask.core.call import LOG2_E, Call, hides_below
+from attnmask.core.residual import SHIFTS
 from attnmask.triton_kernels.launch import Int64, Strides
 from attnmask.triton_kernels.tiles import Tile
 
@@ -36,7 +36,7 @@ class Pointers(NamedTuple):
     out: Any
     stats: Any
     residual: Any
-    # Forward: each split's weighted values, [splits * B, Hq, Lq, Dv], and its TOP and sum, [splits * B, Hq, Lq, 2].
+    # Forward: each split's weighted values, [splits * B, Hq, Lq, Dv], and its ROW_MAX and sum, [splits * B, Hq, Lq, 2].
     split_out: Any = None
     split_stats: Any = None
     # Backward. A gradient may be an fp32 buffer of partial sums, with the split as the outer part of its batch.

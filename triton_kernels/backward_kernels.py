@@ -7,12 +7,12 @@ import triton.language as tl
 
 from attnmask.triton_kernels import operands, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.constants import INF, LOG2_SUM, STAT_ROWS, TOP
+from attnmask.triton_kernels.constants import INF, LOG2_SUM, ROW_MAX, STAT_ROWS
 from attnmask.triton_kernels.launch import Strides
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.walk import Step, Tile
 
-# A query's TOP, LOG2_SUM, `spread` and delta lie side by side, so that one load a row fetches them.
+# A query's ROW_MAX, LOG2_SUM, `spread` and delta lie side by side, so that one load a row fetches them.
 RECORD_SIZE = tl.constexpr(4)
 
 
@@ -50,7 +50,7 @@ def load_queries(at: Pointers, layout: Layout, rows: Rows, C: tl.constexpr) -> Q
             exact = bits.to(tl.float32, bitcast=True)
         delta += tl.sum(exact * grad_out[part].to(tl.float32), 1)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
-    top, log2_sum = tl.load(stats + TOP * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, INF)
+    top, log2_sum = tl.load(stats + ROW_MAX * q_len, rows.live, 0.0), tl.load(stats + LOG2_SUM * q_len, rows.live, INF)
     spread = (log2_sum != 0).to(tl.float32)
     delta *= spread
     if at.grad_lse is not None:

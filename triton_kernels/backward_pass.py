@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnmask.call import Call, Gradients, Needs, Saved
+from attnmask.core.call import Call, Gradients, Needs, Saved
 from attnmask.triton_kernels import backward_kernels as kernels
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (

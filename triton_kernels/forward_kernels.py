@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attnmask.triton_kernels import operands, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.constants import INF, LN_2, LOG2_E, LOG2_SUM, LOWEST, LSE, STAT_ROWS, TOP
+from attnmask.triton_kernels.constants import INF, LN_2, LOG2_E, LOG2_SUM, LOWEST, LSE, ROW_MAX, STAT_ROWS
 from attnmask.triton_kernels.integers import clip
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.walk import Step, Tile
@@ -86,7 +86,7 @@ def finish(state: Softmax, at: Pointers, layout: Layout, rows: Rows, C: tl.const
         operands.store(at.residual, layout.residual, rows, residual, C.V_DIM)
     stats, q_len = at.stats + scores.query_offsets(layout, rows, STAT_ROWS), layout.size.q_len
     tl.store(stats + LSE * q_len, lse, rows.exists)
-    tl.store(stats + TOP * q_len, top, rows.exists)
+    tl.store(stats + ROW_MAX * q_len, top, rows.exists)
     tl.store(stats + LOG2_SUM * q_len, tl.where(empty, INF, log2_sum), rows.exists)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from attnmask.call import Call, Outputs, new_outputs
+from attnmask.core.call import Call, Outputs, new_outputs
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (
     CALL_TENSORS,

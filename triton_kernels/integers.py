@@ -26,7 +26,7 @@ def lowest_set(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mix(x: tl.tensor) -> tl.tensor:
-    """Scrambles an int32, as `attnmask.dropout` does."""
+    """Scrambles an int32, as `attnmask.core.dropout` does."""
     x = (x ^ shift_right(x, 16)) * MIX_A
     x = (x ^ shift_right(x, 15)) * MIX_B
     return x ^ shift_right(x, 16)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from attnmask.plan import TAG, TAGGED_FIELDS, Plan
-from attnmask.rules import FAR, Rules
+from attnmask.core.plan import TAG, TAGGED_FIELDS, Plan
+from attnmask.mask.rules import FAR, Rules
 from attnmask.triton_kernels import dense_kernels, offset_kernels, rule_kernels
 from attnmask.triton_kernels.launch import Launch, Strides, prepared
 from attnmask.triton_kernels.rule_kernels import BLOCK, SLOT_SIZE, RuleStrides

@@ -146,7 +146,7 @@ def score(
 
 @triton.jit
 def kept(at: Pointers, layout: Layout, tile: Tile, step: Step, C: tl.constexpr) -> tl.tensor:
-    """The pairs that dropout keeps: `attnmask.dropout.kept`."""
+    """The pairs that dropout keeps: `attnmask.core.dropout.kept`."""
     queries, keys = sides(tile, step, C)
     seed = tl.load(at.seed)
     low, high = seed.to(tl.int32), (seed >> 32).to(tl.int32)

@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from attnmask.call import Call
-from attnmask.plan import TAG
+from attnmask.core.call import Call
+from attnmask.core.plan import TAG
 from attnmask.triton_kernels.launch import Card
 
 Kernel = Literal["forward", "by_query", "by_key"]

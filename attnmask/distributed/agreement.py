@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnmask.plan import HI, Plan
+from attnmask.core.plan import HI, Plan
 
 
 @dataclass

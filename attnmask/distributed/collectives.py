@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnmask.call import accumulator_dtype
+from attnmask.core.call import accumulator_dtype
 
 
 class AllToAll(NamedTuple):

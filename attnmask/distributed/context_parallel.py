@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnmask import ops
-from attnmask.call import LSE, Call, new_out
-from attnmask.checks import Bias, check_qkv
+from attnmask.core import ops
+from attnmask.core.call import LSE, Call, new_out
+from attnmask.core.checks import Bias, check_qkv
 from attnmask.distributed.agreement import agreement, checksum, describe
 from attnmask.distributed.shares import seed_for_share
 from attnmask.distributed.strategies import HeadExchange, KeyGather

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from attnmask import ops
-from attnmask.call import STAT_ROWS, Call
+from attnmask.core import ops
+from attnmask.core.call import STAT_ROWS, Call
+from attnmask.core.plan import Plan
 from attnmask.distributed.shares import BATCH_AXES, HEAD_AXES, kv_heads_for, seed_for_share
-from attnmask.plan import Plan
 
 _BATCH, _HEADS, _TOKENS = range(3)
 

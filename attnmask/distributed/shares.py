@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from attnmask import planning
-from attnmask.call import Call, accumulator_dtype
-from attnmask.mask import _PAIRS_PER_CHUNK
-from attnmask.plan import ALT, DEAD, HI, INTERVAL_FIELDS, LO, TAG, WORD, Plan, allowed_pairs
-from attnmask.rules import check_rules
-from attnmask.torch_backend.planner import _Span, _write_members
+from attnmask.backends.torch.planner import _Span, _write_members
+from attnmask.core.call import Call, accumulator_dtype
+from attnmask.core.plan import ALT, DEAD, HI, INTERVAL_FIELDS, LO, TAG, WORD, Plan, allowed_pairs
+from attnmask.mask import _PAIRS_PER_CHUNK, planning
+from attnmask.mask.rules import check_rules
 
 # The axis along which each operand, other than q, k and v, varies with the batch row or the query head.
 BATCH_AXES = dict.fromkeys(("bias", *Plan._fields), 0)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnmask.call import Call
+from attnmask.core.call import Call
 from attnmask.distributed import shares
 from attnmask.distributed.collectives import AllGather, AllToAll, exchange
 

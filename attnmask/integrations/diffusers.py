@@ -14,7 +14,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
-from attnmask.errors import key_length_error
+from attnmask.core.errors import key_length_error
 from attnmask.integrations import Undo, unclaimed_modules
 from attnmask.integrations.methods import RedirectSdpa, redirect_sdpa, replace, uses
 

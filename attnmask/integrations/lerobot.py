@@ -19,7 +19,7 @@ from lerobot.policies.smolvla.smolvlm_with_expert import SmolVLMWithExpertModel
 from torch import Tensor, nn
 from transformers.models.gemma import modeling_gemma
 
-from attnmask.errors import require_4d
+from attnmask.core.errors import require_4d
 from attnmask.functional import attention
 from attnmask.integrations import Undo, claim, override
 from attnmask.integrations.methods import redirect_sdpa, replace, uses

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnmask.call import hides_below
-from attnmask.errors import require_4d
+from attnmask.core.call import hides_below
+from attnmask.core.errors import require_4d
 from attnmask.functional import attention
 from attnmask.integrations.transformers_masks import PlannedMask
 from attnmask.integrations.transformers_models import FAMILY

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmask.core.plan import HI, LO, SOLID
 from attnmask.mask import Mask
-from attnmask.plan import HI, LO, SOLID
 
 IGNORED = -100
 

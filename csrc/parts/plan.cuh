@@ -1,4 +1,4 @@
-// Reads the plan of attnmask/plan.py from one side: `own` tokens stay put while `other` tokens stream past.
+// Reads the plan of attnmask/core/plan.py from one side: `own` tokens stay put while `other` tokens stream past.
 #pragma once
 #include <climits>
 

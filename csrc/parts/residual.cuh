@@ -1,4 +1,4 @@
-// The eight bits of the output that rounding drops, as attnmask/residual.py defines them, for two elements at a time.
+// The eight bits of the output that rounding drops, as attnmask/core/residual.py defines them, for two elements at a time.
 #pragma once
 #include <cstring>
 

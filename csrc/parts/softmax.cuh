@@ -1,4 +1,4 @@
-// From dot products to weights, in both passes, and the row statistics that attnmask/call.py defines.
+// From dot products to weights, in both passes, and the row statistics that attnmask/core/call.py defines.
 #pragma once
 #include <cfloat>
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 import attnmask
-from attnmask import dropout, reference
-from attnmask.library import tile_rows
+from attnmask import reference
+from attnmask.core import dropout
+from attnmask.core.library import tile_rows
 from tests.cases import on_device
 from tests.watch import poisoned_allocations
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnmask import dispatch
+from attnmask.core import dispatch
 from tests.core.compare import Backend
 from tests.watch import watched_interpreter
 

@@ -15,8 +15,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnmask
-from attnmask import Mask, RelativeBias, attention, functional, ops, planning, reference
-from attnmask.rules import check_rules
+from attnmask import Mask, RelativeBias, attention, functional, reference
+from attnmask.core import ops
+from attnmask.mask import planning
+from attnmask.mask.rules import check_rules
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

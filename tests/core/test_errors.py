@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import attnmask
-from attnmask import Mask, RelativeBias, attention, dispatch, scaled_dot_product_attention, varlen_attention
+from attnmask import Mask, RelativeBias, attention, scaled_dot_product_attention, varlen_attention
+from attnmask.core import dispatch
 
 Q, K = torch.zeros(2, 4, 6, 8), torch.zeros(2, 2, 9, 8)
 IDS, FLAGS = torch.zeros(2, 9, dtype=torch.long), torch.ones(2, 1, 6, 9, dtype=torch.bool)
@@ -92,6 +93,6 @@ CASES = {
 
 @pytest.mark.parametrize("message", CASES)
 def test_bad_input(message, monkeypatch):
-    monkeypatch.setattr("attnmask.torch_backend.forward", None)
+    monkeypatch.setattr("attnmask.backends.torch.forward", None)
     with pytest.raises((ValueError, TypeError, dispatch.Refusal), match=message):
         CASES[message]()

@@ -134,7 +134,7 @@ def test_constant_values_do_not_drift(backend):
 @pytest.mark.parametrize(("q_len", "kv_len"), [(16, 2000), (130, 300)])
 @pytest.mark.parametrize("masked", [False, True])
 def test_off_centre_keys_and_values(backend, monkeypatch, q_len, kv_len, masked):
-    monkeypatch.setattr("attnmask.torch_backend.tiles._TILE_ELEMENTS", 1)
+    monkeypatch.setattr("attnmask.backends.torch.tiles._TILE_ELEMENTS", 1)
     rules = {"key_mask": torch.arange(kv_len)[None] > 0} if masked else {}
     for dtype in set(backend.dtypes) - {torch.float32}:
         q, k, v = backend.qkv(1, 1, 1, q_len, kv_len, 64, dtype=dtype)
@@ -338,7 +338,7 @@ def test_deterministic_mode_repeats_every_bit(backend, monkeypatch):
 
 def test_bad_values_stay_within_bounds(triton_backend, monkeypatch):
     """On a GPU the host cannot see them. The interpreter checks each address."""
-    monkeypatch.setattr("attnmask.dispatch._check_table_indices", lambda *args: None)
+    monkeypatch.setattr("attnmask.core.passes._check_table_indices", lambda *args: None)
     q, k, v = triton_backend.qkv(1, 1, 1, 20, 20, 16)
     wild = torch.tensor([-(2**40), 2**40, 3, -1] * 5)
     check(triton_backend, q, k, v, relative=RelativeBias(torch.randn(1, 9), wild, wild.flip(0)))

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import attnmask
-from attnmask import Mask, RelativeBias, attention, dropout, reference
+from attnmask import Mask, RelativeBias, attention, reference
+from attnmask.core import dropout
 
 
 def leaves(*shapes):

@@ -1,4 +1,4 @@
-"""Both planners keep every promise that `attnmask.plan` makes to the kernels."""
+"""Both planners keep every promise that `attnmask.core.plan` makes to the kernels."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnmask import Mask, position_ids, reference
-from attnmask.plan import ALT, CELL_ALL, CELL_ANY, DEAD, HI, LO, SOLID, TAG, WORD
+from attnmask.core.plan import ALT, CELL_ALL, CELL_ANY, DEAD, HI, LO, SOLID, TAG, WORD
 from tests.cases import on_device, random_ids, random_pairs, random_rules, random_sizes, seeds
 from tests.watch import planning_with_triton, poisoned_allocations
 

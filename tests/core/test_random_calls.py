@@ -61,7 +61,7 @@ def random_schedule(rng, backend):
     with contextlib.ExitStack() as stack:
         if backend.name == "torch" and rng.random() < 0.5:
             patches = {"_TILE_ELEMENTS": rng.choice([1, 30_000]), "_MIN_KEYS": 24}
-            stack.enter_context(mock.patch.multiple("attnmask.torch_backend.tiles", **patches))
+            stack.enter_context(mock.patch.multiple("attnmask.backends.torch.tiles", **patches))
         if backend.name == "triton" and rng.random() < 0.4:
             stack.enter_context(mock.patch("attnmask.triton_kernels.launch._prepared", {}))
             stack.enter_context(mock.patch("attnmask.triton_kernels.tiles._LEAST_SPLIT_WORK", 2**10))

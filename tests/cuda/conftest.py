@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnmask import cuda_backend
+from attnmask.backends import cuda as cuda_backend
 from tests.core.compare import Backend
 from tests.core.conftest import pytest_runtest_call  # noqa: F401
 from tests.cuda.emulation import Emulator, build

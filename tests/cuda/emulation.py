@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-from attnmask import dispatch
-from attnmask.cuda_backend import runtime
+from attnmask.backends.cuda import runtime
+from attnmask.core import dispatch
 
 EMULATOR = Path(__file__).parent / "emulator"
 CSRC = Path(__file__).parents[2] / "csrc"

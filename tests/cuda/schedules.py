@@ -1,6 +1,6 @@
 """Ways to steer and to watch the heuristics, so that short inputs take the paths of long ones."""
 
-from attnmask.cuda_backend import heuristics, passes, runtime
+from attnmask.backends.cuda import heuristics, passes, runtime
 
 
 def use_card(monkeypatch, multiprocessors):

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import attnmask
-from attnmask import cuda_backend, dispatch
-from attnmask.cuda_backend import heuristics, runtime, support
-from attnmask.cuda_backend.heuristics import FEW, LONG, SHORT, UNBOUNDED, Sizes, Tiling
+from attnmask.backends import cuda as cuda_backend
+from attnmask.backends.cuda import heuristics, runtime, support
+from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, UNBOUNDED, Sizes, Tiling
+from attnmask.core import dispatch
 from tests.cuda.emulation import CSRC
 
 H200 = runtime.Card(multiprocessors=132, l2_bytes=50 * 2**20)

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from attnmask import dispatch
-from attnmask.cuda_backend import heuristics
-from attnmask.cuda_backend.heuristics import FEW, LONG, SHORT, SHORT_SPAN
+from attnmask.backends.cuda import heuristics
+from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, SHORT_SPAN
+from attnmask.core import dispatch
 from tests.cases import random_pairs, random_rules
 from tests.core.compare import check
 from tests.cuda.schedules import use_card, use_tilings, watch_launches, watch_scratch

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnmask
-from attnmask.cuda_backend.heuristics import SHORT
+from attnmask.backends.cuda.heuristics import SHORT
 from tests.cuda.schedules import use_card, use_tilings
 
 pytestmark = pytest.mark.slow

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import attnmask
+from attnmask.core.plan import ALT, DEAD, HI, LO, SOLID, TAG
 from attnmask.distributed.shares import plan_for_queries
 from attnmask.distributed.strategies import Deal
-from attnmask.plan import ALT, DEAD, HI, LO, SOLID, TAG
 from tests.cases import random_pairs, random_rules, random_sizes
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnmask.call import Call
-from attnmask.plan import HI, LO, SOLID, Plan, allowed_pairs
+from attnmask.core.call import Call
+from attnmask.core.plan import HI, LO, SOLID, Plan, allowed_pairs
 
 # A thread's share of a tile: enough to hide the cost of launching a dozen operations, few enough to stay in cache.
 _TILE_ELEMENTS = 2**19

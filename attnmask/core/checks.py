@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from attnmask.bias import RelativeBias
-from attnmask.errors import require_4d, require_tensor
-from attnmask.limits import MAX_HEAD_SIZE
+from attnmask.core.errors import require_4d, require_tensor
+from attnmask.core.limits import MAX_HEAD_SIZE
 
 Bias = Tensor | RelativeBias | tuple[RelativeBias | Tensor | None, ...] | None
 

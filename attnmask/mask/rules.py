@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnmask.errors import key_length_error, require_tensor
-from attnmask.library import whole
-from attnmask.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
+from attnmask.core.errors import key_length_error, require_tensor
+from attnmask.core.library import whole
+from attnmask.core.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
 
 # Offsets and window bounds saturate here, where their sums still fit an int64.
 FAR = 2**61

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from attnmask import planning
-from attnmask.errors import key_length_error, require_4d, require_tensor
-from attnmask.library import tile_rows, unexpanded, whole
-from attnmask.plan import TAG, WORD, Plan, allowed_pairs, check_plan
-from attnmask.rules import Rules, Window, as_flag, check_rules, common_batch, window_bounds
+from attnmask.core.errors import key_length_error, require_4d, require_tensor
+from attnmask.core.library import tile_rows, unexpanded, whole
+from attnmask.core.plan import TAG, WORD, Plan, allowed_pairs, check_plan
+from attnmask.mask import planning
+from attnmask.mask.rules import Rules, Window, as_flag, check_rules, common_batch, window_bounds
 
 _PAIRS_PER_CHUNK = 2**25
 
@@ -223,7 +223,7 @@ class Mask:
         return f"Mask(shape={list(self.shape)}, device={self.device})"
 
     def __str__(self) -> str:
-        from attnmask.picture import draw
+        from attnmask.mask.picture import draw
 
         return draw(self)
 

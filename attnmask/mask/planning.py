@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask import dispatch
-from attnmask.library import define_opaque
-from attnmask.limits import check_lengths
-from attnmask.plan import DEAD_TOKEN, Plan, new_bits, new_tokens
-from attnmask.rules import FAR, Rules
+from attnmask.core import dispatch
+from attnmask.core.library import define_opaque
+from attnmask.core.limits import check_lengths
+from attnmask.core.plan import DEAD_TOKEN, Plan, new_bits, new_tokens
+from attnmask.mask.rules import FAR, Rules
 
 
 def _ordinary_tensors(build: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,8 +3,7 @@
 import typer
 
 from attnmask.bench.command import bench
-from attnmask.doctor import doctor
-from attnmask.show import show
+from attnmask.cli import doctor, show
 
 app = typer.Typer(
     help="Fused attention for PyTorch that takes segment IDs and any sequence length.",
@@ -12,5 +11,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (bench, show, doctor):
+for command in (bench, show.show, doctor.doctor):
     app.command()(command)

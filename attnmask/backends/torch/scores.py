@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnmask import dropout
-from attnmask.call import LOG2_E, Call, hides_below
-from attnmask.torch_backend.tiles import Strip, Tile
+from attnmask.backends.torch.tiles import Strip, Tile
+from attnmask.core import dropout
+from attnmask.core.call import LOG2_E, Call, hides_below
 
 
 def operand(x: Tensor, dtype: torch.dtype, garbage: Tensor | None) -> Tensor:
@@ -19,7 +19,7 @@ def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
 
 
 def to_logit(call: Call) -> float:
-    """What turns a score, or TOP, into a logit. As in the kernels, a raw score is scaled only once TOP is taken off."""
+    """What turns a score into a logit. As in the kernels, a raw score is scaled only once ROW_MAX is taken off."""
     return call.score_scale if call.raw_scores else 1.0
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnmask.call import Call
-from attnmask.cuda_backend import runtime
+from attnmask.backends.cuda import runtime
+from attnmask.core.call import Call
 
 MAX_HEAD_SIZE = 256
 _ALIGNMENT = 8  # elements in the 16 bytes that the copy engine moves at a time

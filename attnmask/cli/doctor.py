@@ -10,8 +10,9 @@ import torch
 import typer
 from torch import Tensor
 
-from attnmask import dispatch, reference
+from attnmask import reference
 from attnmask.bias import RelativeBias
+from attnmask.core import dispatch
 from attnmask.functional import attention
 from attnmask.mask import Mask
 

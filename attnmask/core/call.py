@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnmask.plan import Plan
-from attnmask.residual import SHIFTS
+from attnmask.core.plan import Plan
+from attnmask.core.residual import SHIFTS
 
 # The rows of `stats`, [B, Hq, 3, Lq]. The backward pass recomputes a weight as
-# `exp2((score - TOP) * unit - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
-# A query that sees no key has TOP 0, LOG2_SUM +inf and an LSE of -inf, or of its sink.
-LSE, TOP, LOG2_SUM = range(3)
+# `exp2((score - ROW_MAX) * unit - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
+# A query that sees no key has ROW_MAX 0, LOG2_SUM +inf and an LSE of -inf, or of its sink.
+LSE, ROW_MAX, LOG2_SUM = range(3)
 STAT_ROWS = 3
 LOG2_E = 1.4426950408889634
 
@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
     @property
     def raw_scores(self) -> bool:
-        """Whether backends keep a score, and TOP, as the bare `q . k`, with `unit = scale * log2(e)`.
+        """Whether backends keep a score, and ROW_MAX, as the bare `q . k`, with `unit = scale * log2(e)`.
 
         Otherwise a score is the whole logit and `unit = log2(e)`.
         """
@@ -116,7 +116,7 @@ def new_out(q: Tensor, v: Tensor) -> Tensor:
 
 
 def new_outputs(call: Call) -> Outputs:
-    """Unwritten `out`, `stats` and the `attnmask.residual` of `out`, which has no columns where it is of no use."""
+    """Unwritten `out`, `stats` and the residual of `out`, which has no columns where it is of no use."""
     q, v = call.q, call.v
     batch, heads, q_len, _ = q.shape
     columns = v.shape[3] if call.training and q.dtype in SHIFTS else 0

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask.call import Call, Gradients, Needs, Outputs, Saved, new_outputs
-from attnmask.cuda_backend import heuristics, runtime
-from attnmask.cuda_backend.heuristics import UNBOUNDED, Launch, Sizes
-from attnmask.cuda_backend.support import is_readable
+from attnmask.backends.cuda import heuristics, runtime
+from attnmask.backends.cuda.heuristics import UNBOUNDED, Launch, Sizes
+from attnmask.backends.cuda.support import is_readable
+from attnmask.core.call import Call, Gradients, Needs, Outputs, Saved, new_outputs
 
 
 def forward(call: Call) -> Outputs:

@@ -2,8 +2,8 @@
 
 import torch
 
-from attnmask.call import Call, Gradients, Needs, Outputs, Saved
-from attnmask.torch_backend import fused, passes
+from attnmask.backends.torch import fused, passes
+from attnmask.core.call import Call, Gradients, Needs, Outputs, Saved
 
 
 def refusal(call: Call, backward: bool) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnmask.library import tile_rows
-from attnmask.plan import CELL_ALL, CELL_ANY, DEAD, WORD, Plan, allowed_pairs
-from attnmask.rules import FAR, Rules
+from attnmask.core.library import tile_rows
+from attnmask.core.plan import CELL_ALL, CELL_ANY, DEAD, WORD, Plan, allowed_pairs
+from attnmask.mask.rules import FAR, Rules
 
 _NO_GROUP = -1
 _PAIRS_PER_STEP = 2**24

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_EXTENSION = "attnmask.cuda_backend._hopper"
+_EXTENSION = "attnmask.backends.cuda._hopper"
 
 
 class Card(NamedTuple):

@@ -5,11 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmask.call import LOG2_E, LOG2_SUM, LSE, STAT_ROWS, TOP, Call, Gradients, Needs, Outputs, Saved, new_outputs
-from attnmask.residual import residual_of, restored
-from attnmask.torch_backend import scores
-from attnmask.torch_backend.scores import by_kv_head, operand
-from attnmask.torch_backend.tiles import Strip, strips, tiles
+from attnmask.backends.torch import scores
+from attnmask.backends.torch.scores import by_kv_head, operand
+from attnmask.backends.torch.tiles import Strip, strips, tiles
+from attnmask.core.call import (
+    LOG2_E,
+    LOG2_SUM,
+    LSE,
+    ROW_MAX,
+    STAT_ROWS,
+    Call,
+    Gradients,
+    Needs,
+    Outputs,
+    Saved,
+    new_outputs,
+)
+from attnmask.core.residual import residual_of, restored
 
 
 def forward(call: Call) -> Outputs:
@@ -29,7 +41,7 @@ def forward(call: Call) -> Outputs:
     if call.sinks is not None:
         sinks = call.sinks[:, None, None]
         lse, log_sum = torch.logaddexp(lse, sinks), torch.logaddexp(log_sum, sinks - peak)
-    rows = {LSE: lse, TOP: top, LOG2_SUM: log_sum.mul_(LOG2_E).masked_fill_(empty, torch.inf)}
+    rows = {LSE: lse, ROW_MAX: top, LOG2_SUM: log_sum.mul_(LOG2_E).masked_fill_(empty, torch.inf)}
     torch.stack([rows[row][..., 0] for row in range(STAT_ROWS)], 2, out=stats)
     return out, stats, residual
 
@@ -97,7 +109,7 @@ def _backward_strip(call: Call, saved: Saved, strip: Strip, delta: Tensor, sums:
         at_keys = strip.rows, slice(None), tile.keys
         k = operand(call.k[at_keys], dtype, tile.unseen)
         logits, squashed = scores.logits(call, q, k, strip, tile)
-        weights = scores.exponentiate(call, logits, stats[:, :, TOP])
+        weights = scores.exponentiate(call, logits, stats[:, :, ROW_MAX])
         factors = None if call.seed is None else scores.dropout_factors(call, strip, tile, dtype)
         if sums.v is not None:
             sums.v[at_keys].add_(by_kv_head(weights if factors is None else weights * factors, kv_heads).mT @ grad_out)

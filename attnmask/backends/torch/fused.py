@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnmask.call import LOG2_E, LOG2_SUM, LSE, TOP, Call, Outputs, Saved, new_outputs
-from attnmask.plan import HI, LO, TAG
-from attnmask.residual import residual_of, restored
+from attnmask.core.call import LOG2_E, LOG2_SUM, LSE, ROW_MAX, Call, Outputs, Saved, new_outputs
+from attnmask.core.plan import HI, LO, TAG
+from attnmask.core.residual import residual_of, restored
 
 # That kernel recomputes weights from one rounded LSE. Beyond this size, the tiles' separate maximum and sum are needed.
 _LARGEST_LSE = 32.0
@@ -48,7 +48,7 @@ def forward(call: Call) -> Outputs | None:
     if not _is_moderate(lse):
         return None
     # Any split of the LSE will do but a LOG2_SUM of 0, which says that one key has all the weight.
-    stats[:, :, LSE], stats[:, :, TOP], stats[:, :, LOG2_SUM] = lse, (lse - 1 / LOG2_E) / call.score_scale, 1
+    stats[:, :, LSE], stats[:, :, ROW_MAX], stats[:, :, LOG2_SUM] = lse, (lse - 1 / LOG2_E) / call.score_scale, 1
     out = _laid_out_like(out, result)
     return out, stats, residual.copy_(residual_of(result, out)) if residual.numel() else residual
 

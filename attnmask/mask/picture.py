@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.functional import pad
 
-from attnmask.plan import ALT, HI, LO, TAG, WORD, Plan, allowed_pairs
+from attnmask.core.plan import ALT, HI, LO, TAG, WORD, Plan, allowed_pairs
 
 if TYPE_CHECKING:
     from attnmask.mask import Mask

@@ -9,7 +9,7 @@ import typer
 from torch import Tensor
 
 from attnmask.mask import Mask
-from attnmask.picture import allowed_shares, cell_size
+from attnmask.mask.picture import allowed_shares, cell_size
 
 _PNG_SIDE = 400
 # Counting one band of tiles takes time linear in the keys, so a longer mask has a sample of its bands counted.

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnmask import dispatch, flops
-from attnmask.call import LSE, Call, Needs, Outputs, Saved, new_outputs
-from attnmask.library import LIBRARY, define_opaque, map_one_by_one, stacked_on_axis_0, tile_rows
-from attnmask.plan import Plan
+from attnmask.core import flops, passes
+from attnmask.core.call import LSE, Call, Needs, Outputs, Saved, new_outputs
+from attnmask.core.library import LIBRARY, define_opaque, map_one_by_one, stacked_on_axis_0, tile_rows
+from attnmask.core.plan import Plan
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? table, Tensor? sinks, Tensor? q_index, Tensor? k_index, "
@@ -27,7 +27,7 @@ _DIFFERENTIABLE = len(Needs._fields)
 
 
 def _real_backward(*args: Any) -> list[Tensor]:
-    return dispatch.backward(Call(*args[:_ARGUMENTS]), Saved(*args[_ARGUMENTS:-1]), Needs(*args[-1]))
+    return passes.backward(Call(*args[:_ARGUMENTS]), Saved(*args[_ARGUMENTS:-1]), Needs(*args[-1]))
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
@@ -57,7 +57,7 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
 
 forward_op: Any = define_opaque(
     f"_fwd({_CALL}) -> (Tensor, Tensor, Tensor)",
-    lambda *args: dispatch.forward(Call(*args)),
+    lambda *args: passes.forward(Call(*args)),
     lambda *args: new_outputs(Call(*args)),
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnmask.cuda_backend.runtime import Card
+from attnmask.backends.cuda.runtime import Card
 
 # As in csrc/api.h and csrc/parts/threads.cuh.
 FEW, SHORT, LONG = 1, 2, 4

@@ -1,0 +1,1 @@
+"""One checked call, the ops that carry it, and the choice of a backend for it."""

@@ -1,0 +1,72 @@
+"""Chooses a backend for each pass."""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from attnmask.core.call import Call
+
+BACKENDS = ("cuda", "triton", "torch")
+_MODULES = {"cuda": "attnmask.backends.cuda", "triton": "attnmask.triton_kernels", "torch": "attnmask.backends.torch"}
+
+# (backward, head size) for which the CUDA kernels have passed their tests on a GPU and beaten Triton there.
+CUDA_WINS: frozenset[tuple[bool, int]] = frozenset()
+
+
+class Refusal(RuntimeError):
+    """The backend that was asked for by name cannot serve the call."""
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+@functools.cache
+def _module(backend: str, part: str = "") -> ModuleType:
+    """Imported on first use: Triton alone takes longer to import than all of attnmask."""
+    return importlib.import_module(_MODULES[backend] + part)
+
+
+@functools.cache
+def unavailable(backend: str, device: torch.device) -> str | None:
+    """Why the backend cannot run on the device, with the remedy; None if it can."""
+    if backend == "torch":
+        return None
+    if backend == "triton" and importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; on Linux, run `pip install triton`"
+    return _module(backend).unavailable(device)
+
+
+def _refusal(backend: str, call: Call, backward: bool) -> str | None:
+    return unavailable(backend, call.q.device) or _module(backend).refusal(call, backward)
+
+
+def choose(call: Call, backward: bool) -> Choice:
+    if call.backend is not None:
+        if (reason := _refusal(call.backend, call, backward)) is not None:
+            which = "backward" if backward else "forward"
+            raise Refusal(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
+        return Choice(call.backend, "it was asked for")
+    if not call.q.is_cuda:
+        return Choice("torch", "the tensors are not on an NVIDIA GPU")
+    reason = "it is not yet verified and measured on a GPU for this pass and head size"
+    if (backward, call.q.shape[3]) in CUDA_WINS and (reason := _refusal("cuda", call, backward)) is None:
+        return Choice("cuda", "it measured fastest for this pass and head size")
+    if (triton_reason := _refusal("triton", call, backward)) is None:
+        return Choice("triton", f"not cuda, as {reason}")
+    return Choice("torch", f"not triton, as {triton_reason}")
+
+
+def planner(device: torch.device) -> ModuleType:
+    on_gpu = device.type == "cuda" and unavailable("triton", device) is None
+    return _module("triton" if on_gpu else "torch", ".planner")
+
+
+def backend_for(call: Call, backward: bool) -> ModuleType:
+    backend = choose(call, backward).backend
+    return _module(backend if call.q.numel() and call.k.numel() else "torch")  # no kernel is launched on an empty grid
