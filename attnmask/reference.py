@@ -22,9 +22,15 @@ def allowed(
 ) -> Tensor:
     """Bool `[B|1, 1, Lq, Lk]`: the meaning of `Mask`'s rules."""
     filled = torch.as_tensor(kv_len if kv_lengths is None else kv_lengths, device=device).long().reshape(-1, 1, 1)
-    offset = filled - q_len if q_offset is None else torch.as_tensor(q_offset, device=device).reshape(-1, 1, 1)
-    i = offset + torch.arange(q_len, device=device)[:, None]
-    j = torch.arange(kv_len, device=device)
+    starts = filled if q_offset is None else torch.as_tensor(q_offset)
+    offsets = [start - q_len * (q_offset is None) for start in starts.flatten().tolist()]
+
+    def positions(shift: int = 0) -> Tensor:
+        """The queries' positions plus `shift`, summed as Python's ints, which do not wrap."""
+        firsts = [min(max(offset + shift, -q_len), kv_len) for offset in offsets]
+        return torch.tensor(firsts, device=device).long().view(-1, 1, 1) + torch.arange(q_len, device=device)[:, None]
+
+    i, j = positions(), torch.arange(kv_len, device=device)
     ok = (j < filled).expand(-1, q_len, -1)
     among_keys = (i >= 0) & (i < kv_len)
 
@@ -52,9 +58,9 @@ def allowed(
         ok = ok & among_keys & ((branch == 0) | (branch == at_queries(branch_ids)))
     left, right = window or (None, None)
     if left is not None:
-        ok = ok & (i - j <= left)
+        ok = ok & (positions(-left) <= j)
     if right is not None:
-        ok = ok & (j - i <= right)
+        ok = ok & (j <= positions(right))
     return ok[:, None]
 
 

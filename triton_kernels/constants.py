@@ -4,8 +4,7 @@ import math
 
 import triton.language as tl
 
-from attnmask.core import call, dropout, plan
-from attnmask.mask import rules
+from attnmask.core import call, dropout, plan, rules
 
 LO, HI, TAG, SOLID, ALT = map(tl.constexpr, (plan.LO, plan.HI, plan.TAG, plan.SOLID, plan.ALT))
 DEAD, WORD, CELL_ANY, CELL_ALL = map(tl.constexpr, (plan.DEAD, plan.WORD, plan.CELL_ANY, plan.CELL_ALL))

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from attnmask.core.plan import TAG, TAGGED_FIELDS, Plan
-from attnmask.mask.rules import FAR, Rules
+from attnmask.core.rules import Rules
 from attnmask.triton_kernels import dense_kernels, offset_kernels, rule_kernels
 from attnmask.triton_kernels.launch import Launch, Strides, prepared
 from attnmask.triton_kernels.rule_kernels import BLOCK, SLOT_SIZE, RuleStrides
@@ -38,7 +38,7 @@ def _prepare_rules(rules: Rules) -> tuple[list[Launch], int]:
             *strides,
             0 if rules.key_mask is None else rules.key_mask.stride(1),
             *(rules.heads, q_len, kv_len, members, slots, rules.q_offset or 0),
-            *(FAR if bound is None else bound for bound in (rules.left, rules.right)),
+            *(-1 if bound is None else bound for bound in (rules.left, rules.right)),
             rules.pad_id or 0,
         ]
     )

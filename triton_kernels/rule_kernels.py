@@ -57,7 +57,7 @@ class RuleLayout(NamedTuple):
     members: int
     slots: int  # a power of two
     q_offset: Int64
-    left: Int64
+    left: Int64  # -1 is no bound
     right: Int64
     pad_id: Int64
 
@@ -75,6 +75,8 @@ class Row(NamedTuple):
     batch: Any
     filled: Any
     offset: Any
+    first: Any  # the ends of the first query's window
+    last: Any
 
 
 class Group(NamedTuple):
@@ -97,11 +99,15 @@ def _read(rule: tl.tensor, strides: RuleStrides, row: Row, token: tl.tensor, wan
 def _open_row(at: RulePointers, layout: RuleLayout, index: tl.tensor, C: tl.constexpr) -> Row:
     batch, filled = index // layout.heads, layout.kv_len.to(tl.int64)
     if at.kv_lengths is not None:
-        filled = clip(tl.load(_row_of(at.kv_lengths, layout.kv_lengths, batch)).to(tl.int64), -FAR, FAR)
+        filled = tl.maximum(tl.load(_row_of(at.kv_lengths, layout.kv_lengths, batch)).to(tl.int64), 0)
     offset = layout.q_offset.to(tl.int64) if C.Q_OFFSET else filled - layout.q_len
     if at.q_offsets is not None:
-        offset = clip(tl.load(_row_of(at.q_offsets, layout.q_offsets, batch)).to(tl.int64), -FAR, FAR)
-    return Row(index.to(tl.int64), batch, filled, offset)
+        offset = tl.load(_row_of(at.q_offsets, layout.q_offsets, batch)).to(tl.int64)
+    # In this order nothing overflows, whatever the offset and the bounds.
+    left, right = layout.left.to(tl.int64), layout.right.to(tl.int64)
+    first = tl.where(left < 0, -FAR, tl.minimum(tl.maximum(offset, left - FAR) - tl.maximum(left, 0), FAR))
+    last = tl.where(right < 0, FAR, tl.maximum(tl.minimum(offset, FAR - right) + tl.maximum(right, 0), -FAR))
+    return Row(index.to(tl.int64), batch, filled, clip(offset, -FAR, FAR), first, last)
 
 
 @triton.jit
@@ -193,7 +199,7 @@ def _reach(
     at: RulePointers, layout: RuleLayout, row: Row, token: tl.tensor, KEYS: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     """The interval of the other side that positions alone allow."""
-    left, right, kv_len = layout.left.to(tl.int64), layout.right.to(tl.int64), layout.kv_len
+    kv_len = layout.kv_len
     position = token.to(tl.int64) if KEYS else row.offset + token
     among_keys = (position >= 0) & (position < kv_len)
     if at.blocks is not None:
@@ -201,14 +207,14 @@ def _reach(
         own = tl.load(blocks + position, among_keys, 0)
         block_edge = count_up_to(blocks, kv_len, own - 1 if KEYS else own)
     if KEYS:
-        lo, hi = position - right, tl.where(position < row.filled, position + left + 1, -FAR)
+        lo, hi = position - row.last, tl.where(position < row.filled, position - row.first + 1, 0)
         if at.blocks is not None:
-            lo = tl.maximum(lo, block_edge)
+            lo = tl.maximum(lo, block_edge - row.offset)
         if C.AMONG_KEYS:
-            lo, hi = tl.maximum(lo, 0), tl.minimum(hi, kv_len)
-        lo, hi = clip(lo - row.offset, 0, layout.q_len), clip(hi - row.offset, 0, layout.q_len)
+            lo, hi = tl.maximum(lo, -row.offset), tl.minimum(hi, kv_len - row.offset)
+        lo, hi = clip(lo, 0, layout.q_len), clip(hi, 0, layout.q_len)
     else:
-        lo, hi = position - left, tl.minimum(position + right + 1, row.filled)
+        lo, hi = row.first + token, tl.minimum(row.last + token + 1, row.filled)
         if at.blocks is not None:
             hi = tl.minimum(hi, block_edge)
         if C.AMONG_KEYS:

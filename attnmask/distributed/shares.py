@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from attnmask.backends.torch.planner import _Span, _write_members
+from attnmask.backends.torch.planner import Span, write_members
 from attnmask.core.call import Call, accumulator_dtype
 from attnmask.core.plan import ALT, DEAD, HI, INTERVAL_FIELDS, LO, TAG, WORD, Plan, allowed_pairs
 from attnmask.mask import _PAIRS_PER_CHUNK, planning
@@ -69,8 +69,8 @@ def plan_for_queries(plan: Plan, rows: Tensor) -> Plan:
     groups = [queries[:, :, TAG].long()]
     if queries.shape[2] > ALT:
         groups.append(queries[:, :, ALT].long().masked_fill(queries[:, :, ALT] == queries[:, :, TAG], DEAD))
-    reach = _Span(*(torch.searchsorted(rows, keys[:, :, end].long()) for end in (LO, HI)))
-    _write_members(new_keys, [keys[:, :, TAG].long()], groups, reach)
+    reach = Span(*(torch.searchsorted(rows, keys[:, :, end].long()) for end in (LO, HI)))
+    write_members(new_keys, [keys[:, :, TAG].long()], groups, reach)
     return Plan(queries, new_keys)
 
 

@@ -10,8 +10,9 @@ from torch.utils import _pytree as pytree
 from attnmask.core.errors import key_length_error, require_4d, require_tensor
 from attnmask.core.library import tile_rows, unexpanded, whole
 from attnmask.core.plan import TAG, WORD, Plan, allowed_pairs, check_plan
+from attnmask.core.rules import Rules
 from attnmask.mask import planning
-from attnmask.mask.rules import Rules, Window, as_flag, check_rules, common_batch, window_bounds
+from attnmask.mask.rules import Window, as_flag, check_rules, common_batch, window_bounds
 
 _PAIRS_PER_CHUNK = 2**25
 

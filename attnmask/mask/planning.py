@@ -11,7 +11,7 @@ from attnmask.core import dispatch
 from attnmask.core.library import define_opaque
 from attnmask.core.limits import check_lengths
 from attnmask.core.plan import DEAD_TOKEN, Plan, new_bits, new_tokens
-from attnmask.mask.rules import FAR, Rules
+from attnmask.core.rules import FAR, Rules
 
 
 def _ordinary_tensors(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +52,7 @@ def _plan_offsets(
     q_offsets = _rising("cu_seqlens_q", cu_q, q_len)
     k_offsets = q_offsets if cu_k is cu_q and q_len == kv_len else _rising("cu_seqlens_k", cu_k, kv_len)
     if q_len and kv_len and len(cu_q) > 1:
-        left, right = (FAR if bound is None else bound for bound in (left, right))
+        left, right = (FAR if bound is None else min(bound, FAR) for bound in (left, right))
         dispatch.planner(cu_q.device).plan_offsets(q_offsets, k_offsets, left, right, queries, keys)
     else:
         _fill_dead(queries, keys)

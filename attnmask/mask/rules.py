@@ -3,67 +3,17 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnmask.core.errors import key_length_error, require_tensor
 from attnmask.core.library import whole
-from attnmask.core.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
+from attnmask.core.rules import Rules
 
-# Offsets and window bounds saturate here, where their sums still fit an int64.
-FAR = 2**61
+_INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 
 Window = Sequence[int | None]
-
-
-class Rules(NamedTuple):
-    """The arguments of `torch.ops.attnmask._plan`, in order. Row `b` of the plan reads row `b % n` of each tensor."""
-
-    segment_ids: Tensor | None
-    q_segment_ids: Tensor | None
-    key_mask: Tensor | None  # [batch, heads, Lk]
-    block_starts: Tensor | None
-    branch_ids: Tensor | None
-    kv_lengths: Tensor | None
-    q_offsets: Tensor | None
-    batch: int
-    q_len: int
-    kv_len: int
-    q_offset: int | None
-    left: int | None
-    right: int | None  # `causal` is a right bound of 0
-    pad_id: int | None
-    device: torch.device
-
-    @property
-    def heads(self) -> int:
-        return 1 if self.key_mask is None else self.key_mask.shape[1]
-
-    @property
-    def fields(self) -> int:
-        if self.branch_ids is not None:
-            return BRANCHED_FIELDS
-        return INTERVAL_FIELDS if self.segment_ids is None and self.key_mask is None else TAGGED_FIELDS
-
-    @property
-    def queries_among_keys(self) -> bool:
-        """Whether a rule reads a query's id, block or branch at its position among the keys."""
-        shares_ids = self.segment_ids is not None and self.q_segment_ids is None
-        return shares_ids or self.block_starts is not None or self.branch_ids is not None
-
-    @property
-    def hide_any(self) -> bool:
-        hiding = (self.segment_ids, self.key_mask, self.block_starts, self.kv_lengths, self.left, self.right)
-        return any(rule is not None for rule in hiding)
-
-    def new_plan(self) -> tuple[Tensor, Tensor]:
-        rows = (self.batch, self.heads, self.fields)
-        return (
-            torch.empty((*rows, self.q_len), dtype=torch.int32, device=self.device),
-            torch.empty((*rows, self.kv_len), dtype=torch.int32, device=self.device),
-        )
 
 
 def check_rules(
@@ -84,7 +34,7 @@ def check_rules(
     device: torch.device | str | None = None,
 ) -> Rules:
     q_offsets = q_offset if isinstance(q_offset, Tensor) else None
-    offset = None if q_offset is None or isinstance(q_offset, Tensor) else _integer("q_offset", q_offset)
+    offset = None if q_offset is None or isinstance(q_offset, Tensor) else _q_offset(q_offset)
     per_key = _given(segment_ids=segment_ids, key_mask=key_mask, block_starts=block_starts, branch_ids=branch_ids)
     per_token = per_key | _given(q_segment_ids=q_segment_ids)
     per_row = _given(kv_lengths=kv_lengths, q_offset=q_offsets)
@@ -122,7 +72,7 @@ def check_rules(
         common_batch({name: rule.shape[0] for name, rule in (per_token | per_row).items()}, repeat_batch),
         q_len,
         kv_len,
-        None if offset is None else _saturate(offset),
+        offset,
         left,
         0 if causal else right,
         None if pad_id is None else _pad_id(pad_id),
@@ -152,7 +102,7 @@ def window_bounds(window: Window | None) -> tuple[int | None, int | None]:
     left, right = (None if bound is None else _integer("A window bound", bound) for bound in window)
     if (left is not None and left < 0) or (right is not None and right < 0):
         raise ValueError(f"window bounds must be 0 or more, got {tuple(window)}. For no bound, pass None.")
-    return None if left is None else _saturate(left), None if right is None else _saturate(right)
+    return None if _beyond_int64(left) else left, None if _beyond_int64(right) else right
 
 
 def common_batch(batches: dict[str, int], repeat_batch: bool) -> int:
@@ -184,8 +134,15 @@ def _integer(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def _saturate(value: int) -> int:
-    return max(min(value, FAR), -FAR)
+def _beyond_int64(value: int | None) -> bool:
+    return isinstance(value, int) and not _INT64_MIN <= value <= _INT64_MAX  # a SymInt fits, and needs no guard
+
+
+def _q_offset(q_offset: int) -> int:
+    q_offset = _integer("q_offset", q_offset)
+    if _beyond_int64(q_offset):
+        raise ValueError(f"q_offset {q_offset} does not fit an int64.")
+    return q_offset
 
 
 def _pad_id(pad_id: int) -> int:

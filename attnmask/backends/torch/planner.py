@@ -8,13 +8,13 @@ from torch.nn.functional import pad
 
 from attnmask.core.library import tile_rows
 from attnmask.core.plan import CELL_ALL, CELL_ANY, DEAD, WORD, Plan, allowed_pairs
-from attnmask.mask.rules import FAR, Rules
+from attnmask.core.rules import FAR, Rules
 
 _NO_GROUP = -1
 _PAIRS_PER_STEP = 2**24
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     lo: Tensor
     hi: Tensor
 
@@ -28,28 +28,32 @@ def plan_rules(rules: Rules, queries: Tensor, keys: Tensor) -> None:
     device, q_len, kv_len = queries.device, rules.q_len, rules.kv_len
     j = torch.arange(kv_len, device=device)
     filled = j.new_full((rules.batch, 1, 1), kv_len) if rules.kv_lengths is None else by_row(rules.kv_lengths)
-    filled = filled.clamp(-FAR, FAR)
+    filled = filled.clamp_min(0)
     if rules.q_offsets is not None:
-        offset = by_row(rules.q_offsets).clamp(-FAR, FAR)
+        offset = by_row(rules.q_offsets)
     else:
         offset = filled - q_len if rules.q_offset is None else torch.full_like(filled, rules.q_offset)
-    position = offset + torch.arange(q_len, device=device)
+    # The ends of the first query's window, in an order that cannot overflow whatever the offset and the bounds.
+    left, right = rules.left, rules.right
+    first = torch.full_like(offset, -FAR) if left is None else (offset.clamp_min(left - FAR) - left).clamp_max(FAR)
+    last = torch.full_like(offset, FAR) if right is None else (offset.clamp_max(FAR - right) + right).clamp_min(-FAR)
+    offset, i = offset.clamp(-FAR, FAR), torch.arange(q_len, device=device)
+    position = offset + i
     own_key = position.clamp(0, kv_len - 1)
 
-    # What positions alone allow: each query's keys, and the positions of each key's queries.
-    left, right = (FAR if bound is None else bound for bound in (rules.left, rules.right))
-    sees = _Span(position - left, torch.minimum(position + right + 1, filled))
-    seen_by = _Span(j - right, (j + left + 1).where(j < filled, -FAR))
+    # What positions alone allow: each query's keys, and each key's queries.
+    sees = Span(first + i, torch.minimum(last + i + 1, filled))
+    seen_by = Span(j - last, (j - first + 1).where(j < filled, 0))
     if rules.block_starts is not None:
         block = (by_row(rules.block_starts) != 0).cumsum(-1)
         sees = sees._replace(hi=sees.hi.minimum(torch.searchsorted(block, block.gather(-1, own_key), right=True)))
-        seen_by = seen_by._replace(lo=seen_by.lo.maximum(torch.searchsorted(block, block)))
+        seen_by = seen_by._replace(lo=seen_by.lo.maximum(torch.searchsorted(block, block) - offset))
     if rules.queries_among_keys:
         sees = sees._replace(hi=sees.hi.where(position == own_key, 0))
-        seen_by = _Span(seen_by.lo.clamp_min(0), seen_by.hi.clamp_max(kv_len))
-    sees = _Span(*(end.clamp(0, kv_len) for end in sees))
-    seen_by = _Span(*((end - offset).clamp(0, q_len) for end in seen_by))
-    if rules.fields == len(_Span._fields):
+        seen_by = Span(seen_by.lo.maximum(-offset), seen_by.hi.minimum(kv_len - offset))
+    sees = Span(*(end.clamp(0, kv_len) for end in sees))
+    seen_by = Span(*(end.clamp(0, q_len) for end in seen_by))
+    if rules.fields == len(Span._fields):
         _write(queries, sees)
         _write(keys, seen_by)
         return
@@ -69,8 +73,8 @@ def plan_rules(rules: Rules, queries: Tensor, keys: Tensor) -> None:
     if rules.key_mask is not None:
         key_group = key_group.where(tile_rows(rules.key_mask, rules.batch).bool(), _NO_GROUP)
     query_groups = [group.expand(-1, rules.heads, -1) for group in query_groups]
-    _write_members(queries, query_groups, [key_group], sees)
-    _write_members(keys, [key_group], query_groups, seen_by)
+    write_members(queries, query_groups, [key_group], sees)
+    write_members(keys, [key_group], query_groups, seen_by)
 
 
 def _number(key_ids: Tensor, query_ids: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -84,7 +88,7 @@ def _number(key_ids: Tensor, query_ids: list[Tensor]) -> tuple[Tensor, list[Tens
     return rank(key_ids), [rank(ids) for ids in query_ids]
 
 
-def _write_members(tokens: Tensor, groups: list[Tensor], other_groups: list[Tensor], reach: _Span) -> None:
+def write_members(tokens: Tensor, groups: list[Tensor], other_groups: list[Tensor], reach: Span) -> None:
     """Narrows each token's reach to the members of its groups on the other side."""
     other_len = other_groups[0].shape[-1]
     pitch, index = other_len + 1, torch.arange(other_len, device=tokens.device)
@@ -97,13 +101,13 @@ def _write_members(tokens: Tensor, groups: list[Tensor], other_groups: list[Tens
         los.append(lo.where(count > 0, other_len))
         his.append((hi + 1).where(count > 0, 0))
         counts.append(count)
-    span = _Span(los[0].minimum(los[-1]), his[0].maximum(his[-1]))
+    span = Span(los[0].minimum(los[-1]), his[0].maximum(his[-1]))
     tag, alt = groups[0].where(counts[0] > 0, groups[-1]), groups[-1].where(counts[-1] > 0, groups[0])
     _write(tokens, span, tag, sum(counts) == span.hi - span.lo, alt)
 
 
 def _write(
-    tokens: Tensor, span: _Span, tag: Tensor | int = 0, solid: Tensor | bool = True, alt: Tensor | int = 0
+    tokens: Tensor, span: Span, tag: Tensor | int = 0, solid: Tensor | bool = True, alt: Tensor | int = 0
 ) -> None:
     live = span.hi > span.lo
     fields = (span.lo * live, span.hi * live, torch.where(live, tag, DEAD), ~live | solid, torch.where(live, alt, DEAD))
@@ -118,7 +122,7 @@ def plan_offsets(q_offsets: Tensor, k_offsets: Tensor, left: int, right: int, qu
         sequence = torch.searchsorted(own, token, right=True).clamp(1, len(own) - 1) - 1
         across = token - own[sequence + 1] + other[sequence + 1]
         hi = other[sequence + 1].minimum(across + after + 1) * ((own[0] <= token) & (token < own[-1]))
-        _write(tokens, _Span(other[sequence].maximum(across - before), hi), sequence)
+        _write(tokens, Span(other[sequence].maximum(across - before), hi), sequence)
 
 
 def pack(pairs: Tensor, within: Plan | None, query_bits: Tensor, key_bits: Tensor, cells: Tensor) -> None:
@@ -153,4 +157,4 @@ def trace(bits: Tensor, tokens: Tensor) -> None:
     hi = (bits.shape[-1] * WORD - first_set(bits.flip(-1), bit.flip(0))) * (bits != 0).any(-1)
     run_starts = bits & ~(bits << 1 | (pad(bits, (1, 0))[..., :-1] < 0).int())
     one_run = ((run_starts != 0).sum(-1) == 1) & (run_starts & (run_starts - 1) == 0).all(-1)
-    _write(tokens, _Span(lo, hi), solid=one_run)
+    _write(tokens, Span(lo, hi), solid=one_run)
