@@ -7,15 +7,11 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnmask.core import dispatch
-from attnmask.triton_kernels import backward_pass, forward_pass, launch, planner
+from attnmask.core import gpu
+from attnmask.triton_kernels import launch
+from tests.simulator.driver import GPUS, SimulatedDriver
 
-CARDS = {
-    80: launch.Card(80, 163 * 1024, 108),
-    86: launch.Card(86, 99 * 1024, 84),
-    90: launch.Card(90, 227 * 1024, 132),
-    100: launch.Card(100, 227 * 1024, 148),
-}
+CARDS = {card.capability: card for card in GPUS.values()} | {86: gpu.GPU(86, 99 * 1024, 84, 6 * 2**20)}
 
 
 class StandInDriver(NamedTuple):
@@ -37,11 +33,7 @@ def compiling_for(capability):
     card, compiled = CARDS[capability], []
     triton.runtime.driver.set_active(StandInDriver(capability))
     with (
-        mock.patch.object(launch, "_prepared", {}),
-        mock.patch.object(forward_pass, "card", lambda device: card),
-        mock.patch.object(backward_pass, "card", lambda device: card),
-        mock.patch.object(dispatch, "unavailable", lambda backend, device: None),
-        mock.patch.object(dispatch, "planner", lambda device: planner),
+        gpu.using(SimulatedDriver(card)),
         mock.patch.object(
             launch.Launch, "__call__", lambda self, at, _: compiled.append((self, self.compile(at, card.shared_bytes)))
         ),

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
@@ -32,8 +31,3 @@ def test_compiles_and_fits(capability, case):
 @pytest.mark.parametrize("case", ["fast_path", "new_sizes_compile_nothing"])
 def test_on_hopper(case):
     run_in_child("tests.compile_cases", 90, case)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver runs in every other test")
-def test_arguments_reach_the_driver(tmp_path):
-    run_in_child("tests.stub_driver", tmp_path)

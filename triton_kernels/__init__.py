@@ -2,6 +2,7 @@
 
 import torch
 
+from attnmask.core import gpu
 from attnmask.core.call import Call
 from attnmask.triton_kernels.backward_pass import backward
 from attnmask.triton_kernels.forward_pass import forward
@@ -13,10 +14,11 @@ __all__ = ["backward", "forward", "refusal", "unavailable"]
 def unavailable(device: torch.device) -> str | None:
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
-    if device.type != "cuda" or torch.version.hip is not None:
+    if (found := gpu.driver.find(device)) is None:
         return "it needs an NVIDIA GPU; to check it on a CPU, set TRITON_INTERPRET=1 before Python starts"
-    major, minor = torch.cuda.get_device_capability(device)
-    return None if major >= 8 else f"it needs Ampere (sm_80) or later, and this card is sm_{major}{minor}"
+    if found.capability < 80:
+        return f"it needs Ampere (sm_80) or later, and this GPU is sm_{found.capability}"
+    return None
 
 
 def refusal(call: Call, backward: bool) -> str | None:

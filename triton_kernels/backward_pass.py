@@ -7,6 +7,7 @@ from torch import Tensor
 from triton import cdiv
 
 from attnmask.core.call import Call, Gradients, Needs, Saved
+from attnmask.core.gpu import gpu_of
 from attnmask.triton_kernels import backward_kernels as kernels
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (
@@ -21,7 +22,7 @@ from attnmask.triton_kernels.arguments import (
     packed_heads,
 )
 from attnmask.triton_kernels.bias_kernels import gradients_by_tile
-from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
+from attnmask.triton_kernels.launch import Launch, Strides, prepared
 from attnmask.triton_kernels.tiles import Tile
 
 # In deterministic mode, a table's gradient is gathered from strips of about this many pairs.
@@ -91,7 +92,7 @@ class _Sweep:
     def __init__(self, call: Call, at: Pointers, found: dict[str, Tensor], by_key: bool, key_bias: bool) -> None:
         batch, heads, q_len, _ = call.q.shape
         kv_heads, kv_len = call.k.shape[1:3]
-        gpu = card(call.q.device)
+        gpu = gpu_of(call.q.device)
         pack = 1 if key_bias and at.bias.shape[1] > 1 else packed_heads(call)
         tile = tiles.pick("by_key" if by_key else "by_query", call, pack, gpu)
         self.names: list[str] = [name for name in (("dk", "dv") if by_key else ("dq",)) if name in found]
@@ -126,9 +127,9 @@ def _launch_by_tile(
 ) -> Launch:
     """`gradients_by_tile` over some queries, for a bias whose batch and heads are `shared`."""
     batch, heads = call.q.shape[:2]
-    gpu, key_tiles = card(call.q.device), cdiv(call.k.shape[2], tile.keys)
+    gpu, key_tiles = gpu_of(call.q.device), cdiv(call.k.shape[2], tile.keys)
     strips = shared[0] * shared[1] * cdiv(len(queries), tile.queries)
-    lanes = min(key_tiles, cdiv(16 * gpu.processors, strips))
+    lanes = min(key_tiles, cdiv(16 * gpu.sms, strips))
     splits = most_splits or tiles.shares(strips * lanes, batch * heads // (shared[0] * shared[1]), gpu)
     layout, config = _describe(call, at, tile, 1, splits, by_key=False)
     terms = [x.shape[:2] for x in (call.bias, None if call.table is None else call.table[None]) if x is not None]

@@ -5,6 +5,7 @@ from torch import Tensor
 from triton import cdiv
 
 from attnmask.core.call import Call, Outputs, new_outputs
+from attnmask.core.gpu import gpu_of
 from attnmask.triton_kernels import tiles
 from attnmask.triton_kernels.arguments import (
     CALL_TENSORS,
@@ -17,7 +18,7 @@ from attnmask.triton_kernels.arguments import (
 )
 from attnmask.triton_kernels.bias_kernels import attend_windows
 from attnmask.triton_kernels.forward_kernels import attend, merge_splits
-from attnmask.triton_kernels.launch import Launch, Strides, card, prepared
+from attnmask.triton_kernels.launch import Launch, Strides, prepared
 
 
 def forward(call: Call) -> Outputs:
@@ -35,7 +36,7 @@ def forward(call: Call) -> Outputs:
 def _prepare(call: Call, out: Tensor) -> tuple[list[Launch], torch.Size | None]:
     """The launches, and the leading shape of the splits' buffers if there are any."""
     batch, heads, q_len, v_dim = out.shape
-    gpu = card(out.device)
+    gpu = gpu_of(out.device)
     if (tile := tiles.window_tile(call, backward=False)) is not None:
         programs = heads * cdiv(q_len, tile.queries)
         shares = tiles.shares(programs, batch, gpu)

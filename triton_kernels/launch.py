@@ -12,24 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnmask.core import gpu
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 VECTOR_BYTES = 16
 
 Int64 = Annotated[int, "passed as 64 bits"]
-
-
-class Card(NamedTuple):
-    capability: int
-    shared_bytes: int
-    processors: int
-
-
-@functools.cache
-def card(device: torch.device) -> Card:
-    if device.type != "cuda":  # the interpreter takes an H100's paths
-        return Card(90, 227 * 1024, 132)
-    gpu = torch.cuda.get_device_properties(device)
-    return Card(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
 
 
 class Strides(NamedTuple):
@@ -87,8 +75,8 @@ class Launch:
     def __call__(self, at: Any, device: torch.device) -> None:
         if INTERPRETED:
             self.kernel[self.grid](at, self.layout, self.config)
-        elif device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
+        elif device.index != gpu.driver.current_index():
+            with gpu.driver.selecting(device):
                 self(at, device)
         else:
             run, handles, current_stream = self._loaded or self._load(at, device)
@@ -96,7 +84,7 @@ class Launch:
             run(*self.grid, current_stream(device.index), *handles, addresses, self.layout, self.config)
 
     def _load(self, at: Any, device: torch.device) -> tuple[Any, ...]:
-        kernel = self.compile(at, card(device).shared_bytes)
+        kernel = self.compile(at, gpu.gpu_of(device).shared_bytes)
         self._compiled, run = kernel, kernel.run  # this loads the binary, which lives as long as `kernel` does
         handles = kernel.function, kernel.packed_metadata, None, None, None  # no launch metadata and no hooks
         self._loaded = run, handles, triton.runtime.driver.active.get_current_stream
@@ -143,6 +131,7 @@ def _stand_in(value: Any, annotation: Any = None) -> Any:
 
 _prepared: dict[Any, Any] = {}
 _MOST_PREPARED = 4096
+gpu.on_change.append(_prepared.clear)
 
 
 def prepared(prepare: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], *arguments: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from triton import cdiv, next_power_of_2
 
 from attnmask.core.call import Call
+from attnmask.core.gpu import GPU
 from attnmask.core.plan import TAG
-from attnmask.triton_kernels.launch import Card
 
 Kernel = Literal["forward", "by_query", "by_key"]
 
@@ -70,16 +70,16 @@ def _head_class(call: Call) -> int:
     return next(size for size in HALF if size >= max(call.q.shape[3], call.v.shape[3]))
 
 
-def pick(kernel: Kernel, call: Call, pack: int, card: Card) -> Tile:
+def pick(kernel: Kernel, call: Call, pack: int, gpu: GPU) -> Tile:
     size, rows, kv_len = _head_class(call), call.q.shape[2] * pack, call.k.shape[2]
     table = HALF if call.q.element_size() == 2 else SINGLE
-    if table is HALF and card.capability == 90:
+    if table is HALF and gpu.capability == 90:
         tagged = call.queries is not None and call.queries.shape[2] > TAG
         packed = tagged and call.q.shape[2] == kv_len <= LONGEST_PACKED_ROW
         table = HALF | HOPPER | (HOPPER_PACKED if packed else {})
-    elif card.capability == 90:
+    elif gpu.capability == 90:
         table = SINGLE | HOPPER_SINGLE
-    elif table is HALF and card.shared_bytes >= 160 * 1024:
+    elif table is HALF and gpu.shared_bytes >= 160 * 1024:
         table = HALF | AMPERE
     tile = table[size][kernel]
     if not call.raw_scores or call.seed is not None:
@@ -91,12 +91,12 @@ def pick(kernel: Kernel, call: Call, pack: int, card: Card) -> Tile:
     return tile
 
 
-def splits(programs: int, streamed: int, call: Call, tile_is_thin: bool, card: Card) -> int:
+def splits(programs: int, streamed: int, call: Call, tile_is_thin: bool, gpu: GPU) -> int:
     """Into how many parts to cut the streamed side so that the card is full, from shapes alone.
 
     A thin tile waits on memory, so it takes several programs on each processor to keep that busy.
     """
-    wanted = card.processors * (4 if tile_is_thin else 1) // programs
+    wanted = gpu.sms * (4 if tile_is_thin else 1) // programs
     return max(1, min(wanted, streamed * call.q.shape[3] // _LEAST_SPLIT_WORK, MOST_SPLITS))
 
 
@@ -119,9 +119,9 @@ def bias_gradient_tile(call: Call) -> Tile:
     return Tile(64, 64, 4, 2) if row_bytes <= 128 else Tile(32, 32, 4, 2) if row_bytes <= 512 else Tile(16, 16, 4, 1)
 
 
-def shares(tiles: int, members: int, card: Card) -> int:
+def shares(tiles: int, members: int, gpu: GPU) -> int:
     """Among how many programs to share out the batch rows and heads that stream past one bias tile."""
-    return max(1, min(cdiv(8 * card.processors, tiles), members // 4))
+    return max(1, min(cdiv(8 * gpu.sms, tiles), members // 4))
 
 
 def joined_rows(dim: int, few: bool = False) -> int:

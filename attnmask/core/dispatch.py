@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnmask.core import gpu
 from attnmask.core.call import Call
 
 BACKENDS = ("cuda", "triton", "torch")
@@ -42,6 +43,9 @@ def unavailable(backend: str, device: torch.device) -> str | None:
     return _module(backend).unavailable(device)
 
 
+gpu.on_change.append(unavailable.cache_clear)
+
+
 def _refusal(backend: str, call: Call, backward: bool) -> str | None:
     return unavailable(backend, call.q.device) or _module(backend).refusal(call, backward)
 
@@ -52,7 +56,7 @@ def choose(call: Call, backward: bool) -> Choice:
             which = "backward" if backward else "forward"
             raise Refusal(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
         return Choice(call.backend, "it was asked for")
-    if not call.q.is_cuda:
+    if gpu.driver.find(call.q.device) is None:
         return Choice("torch", "the tensors are not on an NVIDIA GPU")
     reason = "it is not yet verified and measured on a GPU for this pass and head size"
     if (backward, call.q.shape[3]) in CUDA_WINS and (reason := _refusal("cuda", call, backward)) is None:
@@ -63,7 +67,7 @@ def choose(call: Call, backward: bool) -> Choice:
 
 
 def planner(device: torch.device) -> ModuleType:
-    on_gpu = device.type == "cuda" and unavailable("triton", device) is None
+    on_gpu = gpu.driver.find(device) is not None and unavailable("triton", device) is None
     return _module("triton" if on_gpu else "torch", ".planner")
 
 

@@ -18,10 +18,7 @@ class Backend(NamedTuple):
     name: str
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
-
-    @property
-    def interpreted(self):
-        return self.name == "triton" and self.device.type == "cpu"
+    interpreted: bool = False
 
     @property
     def widest(self):

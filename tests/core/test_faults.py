@@ -183,8 +183,8 @@ def test_a_dense_mask_of_more_than_2_to_the_31_pairs(backend):
 
 
 def test_a_batch_of_65536(backend):
-    if backend.interpreted:
-        pytest.skip("too slow to interpret; every launch has a one-dimensional grid")
+    if backend.name != "torch" and backend.device.type == "cpu":
+        pytest.skip("too slow to interpret or simulate; every launch has a one-dimensional grid")
     check(backend, *backend.qkv(65_536, 1, 1, 3, 3, 8), segment_ids=torch.randint(2, (65_536, 3)))
 
 
@@ -337,7 +337,7 @@ def test_deterministic_mode_repeats_every_bit(backend, monkeypatch):
 
 
 def test_bad_values_stay_within_bounds(triton_backend, monkeypatch):
-    """On a GPU the host cannot see them. The interpreter checks each address."""
+    """On a GPU the host cannot see them. The simulator checks each address."""
     monkeypatch.setattr("attnmask.core.passes._check_table_indices", lambda *args: None)
     q, k, v = triton_backend.qkv(1, 1, 1, 20, 20, 16)
     wild = torch.tensor([-(2**40), 2**40, 3, -1] * 5)

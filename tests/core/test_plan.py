@@ -11,7 +11,7 @@ from tests.cases import on_device, random_ids, random_pairs, random_rules, rando
 from tests.watch import planning_with_triton, poisoned_allocations
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.triton)])
 def device(request):
     """A device on which masks are planned by that planner."""
     with contextlib.ExitStack() as stack:

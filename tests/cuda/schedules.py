@@ -1,15 +1,16 @@
 """Ways to steer and to watch the heuristics, so that short inputs take the paths of long ones."""
 
-from attnmask.backends.cuda import heuristics, passes, runtime
+from attnmask.backends.cuda import heuristics, passes
+from attnmask.core import gpu
 
 
-def use_card(monkeypatch, multiprocessors):
-    monkeypatch.setattr(runtime, "card", lambda device: runtime.Card(multiprocessors, l2_bytes=2**20))
+def use_gpu(monkeypatch, sms):
+    monkeypatch.setattr(gpu.driver, "find", lambda device: gpu.H100._replace(sms=sms, l2_bytes=2**20))
 
 
 def use_tilings(monkeypatch, suits, splits=1):
-    def launches(table, sizes, card, work):
-        launch = heuristics._launch(table, sizes, card, work, suits)
+    def launches(table, sizes, gpu, work):
+        launch = heuristics._launch(table, sizes, gpu, work, suits)
         count = max(min(splits, work.max_splits), 1)
         return (launch._replace(splits=count, draws_tickets=launch.draws_tickets or count > 1),)
 

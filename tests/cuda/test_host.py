@@ -2,19 +2,19 @@
 
 import re
 import runpy
-from unittest.mock import Mock, patch
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 import attnmask
 from attnmask.backends import cuda as cuda_backend
-from attnmask.backends.cuda import heuristics, runtime, support
+from attnmask.backends.cuda import heuristics, support
 from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, UNBOUNDED, Sizes, Tiling
-from attnmask.core import dispatch
-from tests.cuda.emulation import CSRC
+from attnmask.core import dispatch, gpu
+from tests.simulator.build import CSRC
 
-H200 = runtime.Card(multiprocessors=132, l2_bytes=50 * 2**20)
+H200 = gpu.H100
 
 
 def table(kernel):
@@ -105,21 +105,17 @@ def test_refusals_name_their_cause(monkeypatch, q, options, reason):
 
 
 @pytest.mark.parametrize(
-    ("built", "device", "capability", "reason"),
-    [(False, "cuda", (9, 0), "nvcc"), (True, "cpu", (9, 0), "on cpu"), (True, "cuda", (10, 0), "sm_100")],
+    ("answers", "reason"),
+    [
+        ({"has_extension.return_value": False}, "nvcc"),
+        ({"find.return_value": None}, "needs an NVIDIA GPU"),
+        ({"find.return_value": H200._replace(capability=100)}, "sm_100"),
+        ({"load_extension.return_value.check_device.side_effect": RuntimeError("an old driver")}, "an old driver"),
+    ],
 )
-def test_unavailable_names_its_cause(monkeypatch, built, device, capability, reason):
-    monkeypatch.setattr(runtime, "is_built", lambda: built)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert reason in cuda_backend.unavailable(torch.device(device))
-
-
-def test_an_old_driver_makes_the_backend_unavailable(monkeypatch):
-    extension = Mock(**{"check_device.side_effect": RuntimeError("CUDA driver version is insufficient")})
-    monkeypatch.setattr(runtime, "is_built", lambda: True)
-    monkeypatch.setattr(runtime, "extension", lambda: extension)
-    with patch("torch.cuda", **{"get_device_capability.return_value": (9, 0)}):
-        assert "driver version is insufficient" in cuda_backend.unavailable(torch.device("cuda"))
+def test_unavailable_names_its_cause(answers, reason):
+    with gpu.using(MagicMock(**{"find.return_value": H200} | answers)):
+        assert reason in cuda_backend.unavailable(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every kernel and schedule against the reference: emulated, and on a Hopper GPU if there is one."""
+"""Every kernel and schedule against the reference: on a real or a simulated Hopper GPU."""
 
 import random
 
@@ -10,7 +10,7 @@ from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, SHORT_SPAN
 from attnmask.core import dispatch
 from tests.cases import random_pairs, random_rules
 from tests.core.compare import check
-from tests.cuda.schedules import use_card, use_tilings, watch_launches, watch_scratch
+from tests.cuda.schedules import use_gpu, use_tilings, watch_launches, watch_scratch
 
 WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
 LENGTHS = [1, 5, 31, 63, 64, 65, 127, 129, 160, 193, 321, 400]  # around the edges of parts, tiles and steps
@@ -81,7 +81,7 @@ def test_the_device_chooses_between_two_tilings(backend, monkeypatch, document):
 
 
 def test_few_queries_split_a_long_cache(backend, monkeypatch):
-    use_card(monkeypatch, multiprocessors=16)
+    use_gpu(monkeypatch, sms=16)
     launches = watch_launches(monkeypatch)
     rules = {"kv_lengths": torch.tensor([1500, 0, 70]), "causal": True}
     check(backend, *backend.qkv(3, 4, 1, 2, 1600, 128), sinks=torch.randn(4), wanted=(), **rules)
@@ -89,7 +89,7 @@ def test_few_queries_split_a_long_cache(backend, monkeypatch):
 
 
 def test_few_keys_split_their_queries(backend, monkeypatch):
-    use_card(monkeypatch, multiprocessors=16)
+    use_gpu(monkeypatch, sms=16)
     launches, scratch = watch_launches(monkeypatch), watch_scratch(monkeypatch)
     q, k, v = backend.qkv(1, 4, 1, 400, 100, 256)
     check(backend, q, k, v, key_mask=torch.arange(100)[None] < 77)

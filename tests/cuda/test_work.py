@@ -1,31 +1,31 @@
-"""Work follows the allowed pairs. These count the emulated tensor cores' operations."""
+"""Work follows the allowed pairs. These count the simulated tensor cores' operations."""
 
 import pytest
 import torch
 
 import attnmask
 from attnmask.backends.cuda.heuristics import SHORT
-from tests.cuda.schedules import use_card, use_tilings
+from tests.cuda.schedules import use_tilings
+from tests.simulator import launches
 
-pytestmark = pytest.mark.slow
 TOKEN = torch.arange(512)[None]
 
 
+def multiply_adds():
+    return sum(launch["tensor_flops"] for launch in launches()) // 2
+
+
 @pytest.fixture
-def blocks(emulator, monkeypatch):
+def blocks(simulator, backend, monkeypatch):
     """Counts the 64 x 64 blocks of pairs that the forward kernel and the dk and dv kernel visit."""
-    emulator.install(monkeypatch)
-    use_card(monkeypatch, multiprocessors=2)
     use_tilings(monkeypatch, SHORT)
 
     def count(*mask, **rules):
         qkv = [torch.randn(1, 1, 512, 64, dtype=torch.float16, requires_grad=name != "q") for name in "qkv"]
-        counts = [emulator.library.emulator_multiply_adds()]
         out = attnmask.attention(*qkv, *mask, backend="cuda", **rules)
-        counts.append(emulator.library.emulator_multiply_adds())
+        forward = multiply_adds()
         torch.autograd.grad(out.sum(), qkv[1:])
-        counts.append(emulator.library.emulator_multiply_adds())
-        return (counts[1] - counts[0]) / (2 * 64**3), (counts[2] - counts[1]) / (4 * 64**3)
+        return forward / (2 * 64**3), multiply_adds() / (4 * 64**3)
 
     return count
 

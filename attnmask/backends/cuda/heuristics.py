@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnmask.backends.cuda.runtime import Card
+from attnmask.core.gpu import GPU
 
 # As in csrc/api.h and csrc/parts/threads.cuh.
 FEW, SHORT, LONG = 1, 2, 4
@@ -76,25 +76,25 @@ Table = tuple[tuple[int, ...], ...]
 
 
 @functools.lru_cache(1024)
-def by_query(table: Table, sizes: Sizes, card: Card, may_split: bool) -> tuple[Launch, ...]:
+def by_query(table: Table, sizes: Sizes, gpu: GPU, may_split: bool) -> tuple[Launch, ...]:
     """The launches of the forward or the dq kernel. Of two, the device lets one work; neither then has splits."""
     group = sizes.heads // sizes.kv_heads
     packs = (1,) if sizes.per_head else tuple(n for n in range(1, min(group, PART_ROWS) + 1) if group % n == 0)
     streamed_bytes = sizes.kv_len * (sizes.dim + sizes.value_dim) * 2 // group
     max_splits = _MAX_SPLITS if may_split else 1
     work = _Work(sizes.batch * sizes.heads, sizes.q_len, sizes.kv_len, 1, packs, streamed_bytes, max_splits)
-    return _launches(table, sizes, card, work)
+    return _launches(table, sizes, gpu, work)
 
 
 @functools.lru_cache(1024)
-def by_key(table: Table, sizes: Sizes, card: Card) -> tuple[Launch, ...]:
+def by_key(table: Table, sizes: Sizes, gpu: GPU) -> tuple[Launch, ...]:
     """The launches of the dk and dv kernel. The splits' partial sums take no more room than an fp32 copy of q."""
     group = sizes.heads // sizes.kv_heads
     q_elements = group * sizes.q_len * sizes.dim
     max_splits = min(q_elements // (sizes.kv_len * (sizes.dim + sizes.value_dim)), _MAX_SPLITS)
     streamed_bytes = q_elements * (2 + 2 + 4)  # q, the output's gradient and the dq buffer
     work = _Work(sizes.batch * sizes.kv_heads, sizes.kv_len, sizes.q_len, group, (1,), streamed_bytes, max_splits)
-    return _launches(table, sizes, card, work)
+    return _launches(table, sizes, gpu, work)
 
 
 def dq_reach(sizes: Sizes, key_splits: int) -> int:
@@ -108,8 +108,8 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _launches(table: Table, sizes: Sizes, card: Card, work: _Work) -> tuple[Launch, ...]:
-    few, short, long = (_launch(table, sizes, card, work, suits) for suits in (FEW, SHORT, LONG))
+def _launches(table: Table, sizes: Sizes, gpu: GPU, work: _Work) -> tuple[Launch, ...]:
+    few, short, long = (_launch(table, sizes, gpu, work, suits) for suits in (FEW, SHORT, LONG))
     if not few.draws_tickets or work.length * few.pack <= PART_ROWS:
         return (few,)
     if work.streamed <= (_SHORT_LENGTH if sizes.masked else SHORT_SPAN):
@@ -119,7 +119,7 @@ def _launches(table: Table, sizes: Sizes, card: Card, work: _Work) -> tuple[Laun
     return short._replace(max_span=SHORT_SPAN, sorted_tiles=0), long._replace(min_span=SHORT_SPAN)
 
 
-def _launch(table: Table, sizes: Sizes, card: Card, work: _Work, suits: int) -> Launch:
+def _launch(table: Table, sizes: Sizes, gpu: GPU, work: _Work, suits: int) -> Launch:
     wide_enough = [
         (t.dim, t.value_dim, index)
         for index, t in enumerate(map(Tiling._make, table))
@@ -132,13 +132,13 @@ def _launch(table: Table, sizes: Sizes, card: Card, work: _Work, suits: int) -> 
         return _ceil_div(work.length, tiling.parts * (PART_ROWS // pack))
 
     pack = min(work.packs, key=lambda n: (work.sequences // n * tiles_with(n), -n))
-    units, tiles, room = work.sequences // pack, tiles_with(pack), card.multiprocessors * tiling.blocks_per_sm
+    units, tiles, room = work.sequences // pack, tiles_with(pack), gpu.sms * tiling.blocks_per_sm
     splits, steps = 1, _ceil_div(work.streamed, tiling.step)
-    mostly_idle = 2 * units * tiles <= card.multiprocessors
+    mostly_idle = 2 * units * tiles <= gpu.sms
     if suits == FEW and steps * work.passes >= (_SPLIT_STEPS_IF_IDLE if mostly_idle else _SPLIT_STEPS):
         splits = max(min(room // (units * tiles), steps // _MIN_STEPS_PER_SPLIT, work.max_splits), 1)
     items = units * tiles * splits
     # Each half of L2 may keep its own copy, and the stationary side passes through as well.
-    section = min(max(card.l2_bytes // 3 // max(work.streamed_bytes * pack, 1), 1), units)
+    section = min(max(gpu.l2_bytes // 3 // max(work.streamed_bytes * pack, 1), 1), units)
     sorts = sizes.masked and items > room and work.streamed >= _SORTED_LENGTH and 1 < tiles <= MAX_SORTED_TILES
     return Launch(index, pack, splits, section, min(items, room), 0, UNBOUNDED, items > room, tiles if sorts else 0)

@@ -10,11 +10,12 @@ from attnmask.backends.cuda import heuristics, runtime
 from attnmask.backends.cuda.heuristics import UNBOUNDED, Launch, Sizes
 from attnmask.backends.cuda.support import is_readable
 from attnmask.core.call import Call, Gradients, Needs, Outputs, Saved, new_outputs
+from attnmask.core.gpu import gpu_of
 
 
 def forward(call: Call) -> Outputs:
     kernels, address, device = runtime.extension(), runtime.address, call.q.device
-    launches = heuristics.by_query(kernels.FORWARD_TILINGS, _sizes(call), runtime.card(device), may_split=True)
+    launches = heuristics.by_query(kernels.FORWARD_TILINGS, _sizes(call), gpu_of(device), may_split=True)
     splits = launches[0].splits
     out, stats, residual = new_outputs(call)
     partial_out = partial_stats = None
@@ -33,12 +34,12 @@ def forward(call: Call) -> Outputs:
 
 def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     kernels, address, device = runtime.extension(), runtime.address, call.q.device
-    q, k, v, sizes, card = call.q, call.k, call.v, _sizes(call), runtime.card(device)
+    q, k, v, sizes, gpu = call.q, call.k, call.v, _sizes(call), gpu_of(device)
     out, grad_out = _readable(saved.out), _readable(saved.grad_out)
     delta = _wide(q, *q.shape[:3])
     dq, dk, dv = (torch.empty_like(x) if needed else None for x, needed in ((q, needs.q), (k, needs.k), (v, needs.v)))
 
-    by_key = heuristics.by_key(kernels.DKV_TILINGS, sizes, card) if needs.k or needs.v else ()
+    by_key = heuristics.by_key(kernels.DKV_TILINGS, sizes, gpu) if needs.k or needs.v else ()
     splits = by_key[0].splits if by_key else 1
     partial_dk, partial_dv = (_wide(x, splits, *x.shape) if x is not None and splits > 1 else None for x in (dk, dv))
     # Blocks add into the buffer in any order, so deterministic mode does without it.
@@ -46,7 +47,7 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     reach = heuristics.dq_reach(sizes, splits) if may_buffer else UNBOUNDED
     wide_dq = None if reach == UNBOUNDED else _wide(q, *q.shape)
     has_near_queries = needs.q and (sizes.masked or sizes.kv_len <= reach)
-    by_query = heuristics.by_query(kernels.DQ_TILINGS, sizes, card, may_split=False) if has_near_queries else ()
+    by_query = heuristics.by_query(kernels.DQ_TILINGS, sizes, gpu, may_split=False) if has_near_queries else ()
 
     tensors = kernels.Backward(
         *map(_describe, (out, grad_out, dq, dk, dv)),

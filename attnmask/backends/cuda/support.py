@@ -1,31 +1,14 @@
-"""Which devices and calls the kernels serve."""
+"""Which calls the kernels serve."""
 
 import torch
 from torch import Tensor
 
-from attnmask.backends.cuda import runtime
 from attnmask.core.call import Call
 
 MAX_HEAD_SIZE = 256
 _ALIGNMENT = 8  # elements in the 16 bytes that the copy engine moves at a time
 _MAX_STRIDE = 2**39  # the copy engine takes 40 bits of bytes
 _MAX_ROWS = 2**30  # rows and tiles are counted in 32 bits
-
-
-def unavailable(device: torch.device) -> str | None:
-    if not runtime.is_built():
-        return "its kernels were not compiled; install attnmask again with nvcc on PATH"
-    if device.type != "cuda" or torch.version.hip is not None:
-        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
-    major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) != (9, 0):
-        return f"it needs a Hopper GPU (sm_90), and {device} is sm_{major}{minor}; use backend='triton'"
-    try:
-        with torch.cuda.device(device):
-            runtime.extension().check_device(torch.cuda.current_device())
-    except (ImportError, RuntimeError) as error:
-        return f"its compiled module does not work here ({error}); build it with an nvcc that the driver supports"
-    return None
 
 
 def is_readable(x: Tensor) -> bool:
