@@ -1,4 +1,4 @@
-"""`RelativeBias`: a bias that is looked up in a small table, so that its memory is linear in length."""
+"""What `bias=` takes: a tensor, or a `RelativeBias`, which is looked up in a small table and so takes linear memory."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnmask.core.errors import require_tensor
+from attnmask.core.checks import check_logits
+from attnmask.core.errors import require_4d, require_tensor
 from attnmask.core.library import whole
 
 
@@ -63,8 +64,8 @@ class RelativeBias:
         if bidirectional:
             bucket = bucket + buckets * (ahead > 0)
         # Thousands of distances share the last bucket, so their gradients must be summed in at least fp32.
-        wide = whole(table).to(torch.promote_types(table.dtype, torch.float32))
-        return cls(wide.T.index_select(1, bucket), q_index, k_index)
+        promoted = whole(table).to(torch.promote_types(table.dtype, torch.float32))
+        return cls(promoted.T.index_select(1, bucket), q_index, k_index)
 
     @classmethod
     def alibi(
@@ -93,6 +94,56 @@ class RelativeBias:
 
 torch.export.register_dataclass(RelativeBias, serialized_type_name="attnmask.RelativeBias")
 torch.serialization.add_safe_globals([RelativeBias])
+
+
+Bias = Tensor | RelativeBias | tuple[RelativeBias | Tensor | None, ...] | None
+
+
+def check_bias(bias: Bias, q: Tensor, k: Tensor) -> tuple[Tensor | None, RelativeBias | None]:
+    dense, relative = None, None
+    for term in bias if isinstance(bias, (tuple, list)) else (bias,):
+        if isinstance(term, Tensor) and dense is None:
+            dense = term
+            _check_dense_bias(term, q, k)
+        elif isinstance(term, RelativeBias) and relative is None:
+            relative = term
+            _check_relative_bias(term, q, k)
+        elif term is not None:
+            raise TypeError(
+                f"bias must be a tensor, a RelativeBias or a tuple with one of each, got a surplus "
+                f"{type(term).__name__}. Add tensors together first."
+            )
+    return dense, relative
+
+
+def _check_dense_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
+    check_logits("bias", bias, q)
+    require_4d("bias", bias)
+    full = [*q.shape[:3], k.shape[2]]
+    if any(size != wanted and size != 1 for size, wanted in zip(bias.shape, full, strict=True)):
+        raise ValueError(
+            f"bias {list(bias.shape)} does not broadcast to [batch, heads, queries, keys] = {full}. Give each axis "
+            "that size or 1, with no padding; the keys include cached tokens."
+        )
+
+
+def _check_relative_bias(bias: RelativeBias, q: Tensor, k: Tensor) -> None:
+    table = bias.table
+    check_logits("The RelativeBias's table", table, q)
+    if table.dim() != 2 or table.shape[1] == 0 or (table.shape[0] != q.shape[1] and table.shape[0] != 1):
+        raise ValueError(
+            f"The RelativeBias's table must be [{q.shape[1]} or 1, entries], got {list(table.shape)}. "
+            "If its heads come last, pass table.T."
+        )
+    for name, index, length in (("q_index", bias.q_index, q.shape[2]), ("k_index", bias.k_index, k.shape[2])):
+        require_tensor(name, index)
+        if index.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {index.dtype}.")
+        if index.dim() != 1 or index.shape[0] != length or index.device != q.device:
+            raise ValueError(
+                f"{name} must be [{length}] on {q.device}, got {list(index.shape)} on {index.device}. "
+                "Build the RelativeBias for this call's lengths."
+            )
 
 
 def _window_cells(table: Tensor, size: Sequence[int], entries_axis: int) -> tuple[Tensor, int]:
@@ -126,6 +177,6 @@ def _key_minus_query(
 
 def _alibi_slopes(heads: int, device: torch.device | str | None) -> Tensor:
     """Powers of two down to 1/256; heads beyond a power of two take the slopes in between."""
-    whole = 2 ** int(math.log2(heads))
+    power = 2 ** int(math.log2(heads))
     head = torch.arange(heads, dtype=torch.float32, device=device)
-    return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))
+    return torch.exp2(torch.where(head < power, head + 1, head - power + 0.5) * (-8 / power))

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from attnmask import Mask, reference
 from attnmask.cli import show
-from attnmask.mask.picture import allowed_shares
+from attnmask.mask.picture import allowed_fractions
 from tests.cases import random_pairs, random_rules, random_sizes
 
 
@@ -41,7 +41,7 @@ def test_shares_are_exact(seed):
     cell = rng.choice([3, 7, 40]), rng.choice([1, 5, 64])
     row, head = (rng.randrange(size) for size in mask.shape[:2])
     plane = pairs.expand(mask.shape)[row, head]
-    torch.testing.assert_close(allowed_shares(mask, row, head, cell), dense_shares(plane, cell))
+    torch.testing.assert_close(allowed_fractions(mask._plan, row, head, cell), dense_shares(plane, cell))
 
 
 def test_a_small_mask_is_drawn_pair_by_pair():

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from attnmask.core.plan import Plan
 from attnmask.core.residual import SHIFTS
+from attnmask.core.schema import alternatives
 
 # The rows of `stats`, [B, Hq, 3, Lq]. The backward pass recomputes a weight as
-# `exp2((score - ROW_MAX) * unit - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
+# `exp2((score - ROW_MAX) * scale_log2 - LOG2_SUM)`; one rounded LSE would lose the sum beside a huge maximum.
 # A query that sees no key has ROW_MAX 0, LOG2_SUM +inf and an LSE of -inf, or of its sink.
 LSE, ROW_MAX, LOG2_SUM = range(3)
 STAT_ROWS = 3
@@ -19,7 +20,10 @@ Outputs = tuple[Tensor, Tensor, Tensor]
 
 
 class Call(NamedTuple):
-    """The arguments of `torch.ops.attnmask._fwd`, in order: differentiable tensors, other tensors, options."""
+    """The arguments of `torch.ops.attnmask._fwd`, whose schema is written from these annotations.
+
+    The order is the tensors that `Needs` names, other tensors, options. Exported programs hold the names.
+    """
 
     q: Tensor
     k: Tensor
@@ -53,11 +57,14 @@ class Call(NamedTuple):
 
     @property
     def raw_scores(self) -> bool:
-        """Whether backends keep a score, and ROW_MAX, as the bare `q . k`, with `unit = scale * log2(e)`.
+        """Whether backends keep a score, and ROW_MAX, as the bare `q . k`, with `scale_log2 = scale * log2(e)`.
 
-        Otherwise a score is the whole logit and `unit = log2(e)`.
+        Otherwise a score is the whole logit and `scale_log2 = log2(e)`.
         """
         return self.bias is None and self.table is None and self.softcap is None and self.score_scale > 1e-30
+
+
+TENSOR_FIELDS = tuple(name for name, kind in Call.__annotations__.items() if Tensor in alternatives(kind))
 
 
 class Needs(NamedTuple):

@@ -1,13 +1,10 @@
-"""Checks of everything in a call but its mask. They run before any launch, and under tracing too."""
+"""Checks of a call's tensors and options. They run before any launch, and under tracing too."""
 
 import torch
 from torch import Tensor
 
-from attnmask.bias import RelativeBias
-from attnmask.core.errors import require_4d, require_tensor
+from attnmask.core.errors import require_tensor
 from attnmask.core.limits import MAX_HEAD_SIZE
-
-Bias = Tensor | RelativeBias | tuple[RelativeBias | Tensor | None, ...] | None
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = 2.0**127
@@ -52,25 +49,8 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def check_bias(bias: Bias, q: Tensor, k: Tensor) -> tuple[Tensor | None, RelativeBias | None]:
-    dense, relative = None, None
-    for term in bias if isinstance(bias, (tuple, list)) else (bias,):
-        if isinstance(term, Tensor) and dense is None:
-            dense = term
-            _check_dense_bias(term, q, k)
-        elif isinstance(term, RelativeBias) and relative is None:
-            relative = term
-            _check_relative_bias(term, q, k)
-        elif term is not None:
-            raise TypeError(
-                f"bias must be a tensor, a RelativeBias or a tuple with one of each, got a surplus "
-                f"{type(term).__name__}. Add tensors together first."
-            )
-    return dense, relative
-
-
 def check_sinks(sinks: Tensor, q: Tensor) -> None:
-    _check_logits("sinks", sinks, q)
+    check_logits("sinks", sinks, q)
     if sinks.dim() != 1 or sinks.shape[0] != q.shape[1]:
         raise ValueError(f"sinks must be [{q.shape[1]}], one logit for each query head, got {list(sinks.shape)}.")
 
@@ -91,7 +71,7 @@ def _autocasting(q: Tensor) -> bool:
     return torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type)
 
 
-def _check_logits(name: str, logits: Tensor, q: Tensor) -> None:
+def check_logits(name: str, logits: Tensor, q: Tensor) -> None:
     """Autocast leaves these alone: a cast would move the value below which a bias hides a pair."""
     require_tensor(name, logits)
     if logits.dtype not in (q.dtype, torch.float32) and not (logits.dtype in _DTYPES[:2] and _autocasting(q)):
@@ -99,33 +79,3 @@ def _check_logits(name: str, logits: Tensor, q: Tensor) -> None:
         raise TypeError(f"{name} must be fp32 or q's {q.dtype}, got {logits.dtype}. {fix}")
     if logits.device != q.device:
         raise ValueError(f"{name} is on {logits.device} but q is on {q.device}. Move it with .to().")
-
-
-def _check_dense_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
-    _check_logits("bias", bias, q)
-    require_4d("bias", bias)
-    full = [*q.shape[:3], k.shape[2]]
-    if any(size != wanted and size != 1 for size, wanted in zip(bias.shape, full, strict=True)):
-        raise ValueError(
-            f"bias {list(bias.shape)} does not broadcast to [batch, heads, queries, keys] = {full}. Give each axis "
-            "that size or 1, with no padding; the keys include cached tokens."
-        )
-
-
-def _check_relative_bias(bias: RelativeBias, q: Tensor, k: Tensor) -> None:
-    table = bias.table
-    _check_logits("The RelativeBias's table", table, q)
-    if table.dim() != 2 or table.shape[1] == 0 or (table.shape[0] != q.shape[1] and table.shape[0] != 1):
-        raise ValueError(
-            f"The RelativeBias's table must be [{q.shape[1]} or 1, entries], got {list(table.shape)}. "
-            "If its heads come last, pass table.T."
-        )
-    for name, index, length in (("q_index", bias.q_index, q.shape[2]), ("k_index", bias.k_index, k.shape[2])):
-        require_tensor(name, index)
-        if index.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, got {index.dtype}.")
-        if index.dim() != 1 or index.shape[0] != length or index.device != q.device:
-            raise ValueError(
-                f"{name} must be [{length}] on {q.device}, got {list(index.shape)} on {index.device}. "
-                "Build the RelativeBias for this call's lengths."
-            )

@@ -12,18 +12,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnmask.core import flops, passes
-from attnmask.core.call import LSE, Call, Needs, Outputs, Saved, new_outputs
+from attnmask.core.call import LSE, TENSOR_FIELDS, Call, Needs, Outputs, Saved, new_outputs
 from attnmask.core.library import LIBRARY, define_opaque, map_one_by_one, stacked_on_axis_0, tile_rows
 from attnmask.core.plan import Plan
+from attnmask.core.schema import signature
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? table, Tensor? sinks, Tensor? q_index, Tensor? k_index, "
-    "Tensor? seed, Tensor? queries, Tensor? keys, Tensor? query_bits, Tensor? key_bits, Tensor? cells, "
-    "float? scale, float? softcap, float dropout_p, str? backend, bool training"
-)
+_CALL = signature(Call)
+_SAVED = signature(Saved, residual="Tensor")  # where there is none, it has no columns
 _ARGUMENTS = len(Call._fields)
-_TENSORS = Call._fields.index("scale")
+_TENSORS = len(TENSOR_FIELDS)
 _DIFFERENTIABLE = len(Needs._fields)
+_PLAN_AT = frozenset(map(Call._fields.index, Plan._fields))
+_TRAINING_AT = Call._fields.index("training")
 
 
 def _real_backward(*args: Any) -> list[Tensor]:
@@ -31,9 +31,8 @@ def _real_backward(*args: Any) -> list[Tensor]:
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
-    qkv = [torch.empty_like(x) for x in args[:3]]
-    learned: list[Any] = [None if x is None else x.new_empty(x.shape) for x in args[3:_DIFFERENTIABLE]]
-    return [gradient for gradient, needed in zip(qkv + learned, args[-1], strict=True) if needed]
+    wanted = ((name, x) for name, x, needed in zip(Needs._fields, args, args[-1], strict=False) if needed)
+    return [torch.empty_like(x) if name in ("q", "k", "v") else x.new_empty(x.shape) for name, x in wanted]
 
 
 def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
@@ -42,11 +41,10 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
     if any(x is not None for x in (call.bias, call.table, call.sinks, call.seed)):
         return map_one_by_one(op, info, dims, args)
     samples, batch = info.batch_size, call.q.shape[1 if dims[0] == 0 else 0]
-    plan_at = range(_TENSORS - len(Plan._fields), _TENSORS)
-    shared_plan = all(dims[at] is None for at in plan_at)
+    shared_plan = all(dims[at] is None for at in _PLAN_AT)
 
     def joined(at: int, x: Any) -> Any:
-        if not isinstance(x, Tensor) or (shared_plan and at in plan_at):
+        if not isinstance(x, Tensor) or (shared_plan and at in _PLAN_AT):
             return x
         x = x.expand(samples, *x.shape) if dims[at] is None else x.movedim(dims[at], 0)
         return tile_rows(x.transpose(0, 1), batch).transpose(0, 1).flatten(0, 1)
@@ -62,8 +60,7 @@ forward_op: Any = define_opaque(
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )
 backward_op: Any = define_opaque(
-    f"_bwd({_CALL}, Tensor out, Tensor stats, Tensor residual, Tensor grad_out, Tensor? grad_lse, bool[] needs) "
-    "-> Tensor[]",
+    f"_bwd({_CALL}, {_SAVED}, bool[] needs) -> Tensor[]",
     _real_backward,
     _fake_backward,
     lambda info, dims, *args: _map_as_batch(backward_op, info, dims, args),
@@ -98,15 +95,8 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None, _: A
     *tensors, out, stats, residual = ctx.saved_tensors
     needs = ctx.needs_input_grad[:_DIFFERENTIABLE]
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    args = (
-        *tensors,
-        *ctx.options,
-        out,
-        stats,
-        residual,
-        grad_out,
-        None if grad_stats is None else grad_stats[:, :, LSE],
-    )
+    grad_lse = None if grad_stats is None else grad_stats[:, :, LSE]
+    args = (*tensors, *ctx.options, out, stats, residual, grad_out, grad_lse)
     gradients = iter(_FirstDerivative.apply(*args, *needs) if torch.is_grad_enabled() else backward_op(*args, needs))
     return *(next(gradients) if needed else None for needed in needs), *(None,) * (_ARGUMENTS - _DIFFERENTIABLE)
 
@@ -149,13 +139,17 @@ def _with_autograd(*args: Any) -> Outputs:
     return _Attention.apply(*args) if _is_recorded(args) or forward_ad._current_level >= 0 else _below_autograd(args)
 
 
+def _for_training(args: tuple[Any, ...], training: bool) -> tuple[Any, ...]:
+    return (*args[:_TRAINING_AT], training, *args[_TRAINING_AT + 1 :])
+
+
 def _attend(*args: Any) -> tuple[Tensor, Tensor]:
     if torch._C._len_torch_dispatch_stack():
         flops.register()
     if torch._C._are_functorch_transforms_active():  # a mapped tensor does not show that it needs a gradient
-        return _TransformedAttention.apply(*args[:-1], torch.is_grad_enabled())[:2]
+        return _TransformedAttention.apply(*_for_training(args, torch.is_grad_enabled()))[:2]
     if _is_recorded(args):
-        args = (*args[:-1], True)
+        args = _for_training(args, True)
     # Only a tracer or a tensor subclass needs to see the trip through the Autograd key, which costs microseconds.
     return (forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(*args))[:2]
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from attnmask.core import dispatch
 from attnmask.core.call import LOG2_E, LOG2_SUM, LSE, ROW_MAX, Call, Needs, Outputs, Saved, accumulator_dtype
 from attnmask.core.limits import check_sizes
+from attnmask.core.plan import Plan
 
 
 def _as_kernels_expect(call: Call) -> Call:
@@ -13,7 +14,7 @@ def _as_kernels_expect(call: Call) -> Call:
         call = call._replace(sinks=call.sinks.to(accumulator_dtype(call.q.dtype)).contiguous())
     if call.q_index is not None and call.k_index is not None:
         call = call._replace(q_index=call.q_index.contiguous(), k_index=call.k_index.contiguous())
-    for name in ("queries", "keys", "query_bits", "key_bits", "cells"):
+    for name in Plan._fields:
         tensor = getattr(call, name)
         if tensor is None:
             break
@@ -34,31 +35,30 @@ def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
     out, stats, residual, grad_out, grad_lse = saved
     residual = residual.contiguous() if residual is not None and residual.shape[3] else None
     saved = Saved(out, stats.contiguous(), residual, grad_out, None if grad_lse is None else grad_lse.contiguous())
-    # A bias that is the same for all keys moves the LSE and the sink's share only, so its gradient needs no pairs.
+    # A bias that is the same for all keys moves the LSE and the sink's weight only, so its gradient needs no pairs.
     row_bias = call.bias is not None and needs.bias and call.bias.shape[3] == 1
     paired = needs._replace(bias=False, sinks=call.sinks is not None) if row_bias else needs
-    delta, *found = dispatch.backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)
-    found.append(None)
+    found = dispatch.backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)._asdict()
     if needs.sinks or row_bias:
         empty = stats[:, :, LOG2_SUM] == torch.inf
         to_sinks = stats.new_zeros(empty.shape)
         to_lse = to_sinks if grad_lse is None else grad_lse
         if call.sinks is not None:
-            to_sinks = _sink_weights(call, call.sinks[:, None], stats) * to_lse.where(empty, -delta)
+            to_sinks = _sink_weights(call, call.sinks[:, None], stats) * to_lse.where(empty, -found["delta"])
             to_sinks = to_sinks.where(call.sinks[:, None] != -torch.inf, 0)
-            found[5] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
+            found["sinks"] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
         if call.bias is not None and row_bias:
             by_row = (to_lse - to_sinks).masked_fill(empty, 0)[..., None]
-            found[3] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
-    return [gradient for gradient, needed in zip(found, needs, strict=True) if needed]
+            found["bias"] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
+    return [found[name] for name, needed in zip(Needs._fields, needs, strict=True) if needed]
 
 
 def _sink_weights(call: Call, sinks: Tensor, stats: Tensor) -> Tensor:
     weights = (sinks - stats[:, :, LSE]).exp()
     if call.raw_scores:
         return weights
-    top, log2_sum = stats[:, :, ROW_MAX], stats[:, :, LOG2_SUM]  # beside a huge bias, the LSE has lost the sum
-    return weights.where((sinks > top) | (log2_sum == torch.inf), ((sinks - top) * LOG2_E - log2_sum).exp2())
+    row_max, log2_sum = stats[:, :, ROW_MAX], stats[:, :, LOG2_SUM]  # beside a huge bias, the LSE has lost the sum
+    return weights.where((sinks > row_max) | (log2_sum == torch.inf), ((sinks - row_max) * LOG2_E - log2_sum).exp2())
 
 
 def _check_table_indices(table: Tensor, q_index: Tensor | None, k_index: Tensor | None) -> None:

@@ -21,6 +21,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# A saved Mask holds this. Raise it when a field changes its meaning, and convert older plans in `Mask.__setstate__`.
+PLAN_VERSION = 1
+
 LO, HI, TAG, SOLID, ALT = range(5)
 INTERVAL_FIELDS, TAGGED_FIELDS, BRANCHED_FIELDS = 2, 4, 5
 DEAD = -1
@@ -41,6 +44,12 @@ class Plan(NamedTuple):
     key_bits: Tensor | None = None
     # int8 [batch, heads, ceil(Lq / 32), ceil(Lk / 32)]: CELL_ANY and CELL_ALL flags for each 32 x 32 pairs.
     cells: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        """Of the dense mask: `[batch, heads, Lq, Lk]`."""
+        batch, heads, _, q_len = self.queries.shape
+        return torch.Size((batch, heads, q_len, self.keys.shape[3]))
 
 
 def word_count(tokens: int) -> int:
@@ -75,7 +84,7 @@ def allowed_pairs(plan: Plan, i: Tensor, j: Tensor) -> Tensor:
     return allowed
 
 
-def check_plan(tensors: list[Tensor]) -> None:
+def check_plan(tensors: list[Tensor], one_query: bool = False) -> None:
     """Refuses tensors whose shapes would lead a kernel outside them."""
     wanted: list[tuple[tuple[int, ...], torch.dtype]] = []
     if len(tensors) in (2, len(Plan._fields)) and all(tensor.dim() == 4 for tensor in tensors):
@@ -84,6 +93,8 @@ def check_plan(tensors: list[Tensor]) -> None:
         if fields == TAGGED_FIELDS or (len(tensors) == 2 and fields in (INTERVAL_FIELDS, BRANCHED_FIELDS)):
             wanted = [((batch, heads, *tail), torch.int32) for tail in tails]
             wanted.append(((batch, heads, word_count(q_len), word_count(kv_len)), torch.int8))
+        if one_query and (q_len != 1 or len(tensors) != 2):
+            wanted = []
     found = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     if not wanted or found != wanted[: len(found)] or any(tensor.device != tensors[0].device for tensor in tensors):
         raise ValueError(f"plan must be the `plan` attribute of one Mask, got {found}.")

@@ -12,7 +12,10 @@ FAR = 2**61
 
 
 class Rules(NamedTuple):
-    """The arguments of `torch.ops.attnmask._plan`, in order. Row `b` of the plan reads row `b % n` of each tensor."""
+    """The arguments of `torch.ops.attnmask._plan`, in order.
+
+    Row `b` of the plan reads row `b % n` of each tensor.
+    """
 
     segment_ids: Tensor | None
     q_segment_ids: Tensor | None
@@ -43,8 +46,8 @@ class Rules(NamedTuple):
     @property
     def queries_among_keys(self) -> bool:
         """Whether a rule reads a query's id, block or branch at its position among the keys."""
-        shares_ids = self.segment_ids is not None and self.q_segment_ids is None
-        return shares_ids or self.block_starts is not None or self.branch_ids is not None
+        own_ids = self.segment_ids is not None and self.q_segment_ids is None
+        return own_ids or self.block_starts is not None or self.branch_ids is not None
 
     @property
     def hide_any(self) -> bool:

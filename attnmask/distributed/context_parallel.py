@@ -6,20 +6,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from typing_extensions import Unpack
 
+from attnmask.bias import Bias
 from attnmask.core import ops
 from attnmask.core.call import LSE, Call, new_out
-from attnmask.core.checks import Bias, check_qkv
+from attnmask.core.checks import check_qkv
+from attnmask.core.shards import seed_for_shard
 from attnmask.distributed.agreement import agreement, checksum, describe
-from attnmask.distributed.shares import seed_for_share
 from attnmask.distributed.strategies import HeadExchange, KeyGather
-from attnmask.functional import _checked_call, _is_given
+from attnmask.functional import checked_call
 from attnmask.mask import Mask
+from attnmask.mask.keywords import MaskKeywords, given_rules, lists_rules
 
 STRATEGIES = ("heads", "gather")
+_NAME = "distributed.attention"
 
 
 @torch.compiler.disable(reason="The ranks compare their arguments and learn each other's lengths on the host.")
+@lists_rules
 def attention(
     q: Tensor,
     k: Tensor,
@@ -35,7 +40,7 @@ def attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
-    **rules: Any,
+    **rules: Unpack[MaskKeywords],
 ) -> Any:
     """`attnmask.attention` over the ranks' q, k and v joined in rank order. Returns this rank's part of the result.
 
@@ -44,7 +49,7 @@ def attention(
     Args:
         q, k, v: This rank's consecutive tokens, `[B, H, length, D]`. Ranks may hold any lengths, 0 included.
         mask, bias, sinks, **rules: For the whole sequence, and the same on every rank. The gradient of a bias, table
-            or sink is this rank's share: as for the model's other replicated weights, the ranks' sum is the whole.
+            or sink is this rank's part: as for the model's other replicated weights, the ranks' sum is the whole.
         group: A process group or a 1D device mesh. By default, all ranks.
         strategy: "heads" exchanges heads, and is the default where the query heads divide among the ranks.
             "gather" gathers k and v, and deals out the queries so that causal work is balanced.
@@ -53,7 +58,7 @@ def attention(
     with agreement(group) as report:
         q, k, v = _check_shards(q, k, v)
         strategy = _choose_strategy(strategy, q.shape[1], group.size())
-        masked = mask is not None or any(_is_given(name, rule) for name, rule in rules.items())
+        masked = mask is not None or bool(given_rules(_NAME, rules))
         report.lengths = q.shape[2], k.shape[2]
         report.shared = {name: describe(x, free_axis=2) for name, x in (("q", q), ("k", k), ("v", v))}
         report.shared |= {"strategy": strategy, "the mask": "given" if masked else "missing"}
@@ -69,15 +74,15 @@ def attention(
     with agreement(group) as report:
         whole_q, whole_k, whole_v = _stand_in(q, q_lengths), _stand_in(k, kv_lengths), _stand_in(v, kv_lengths)
         try:
-            call = _checked_call(
-                whole_q, whole_k, whole_v, mask, bias, scale, softcap, sinks, dropout_p, backend, rules
+            call = checked_call(
+                _NAME, whole_q, whole_k, whole_v, mask, bias, scale, softcap, sinks, dropout_p, backend, rules
             )
         except ValueError as error:
             raise ValueError(
                 f"{error} The ranks hold {q_lengths} queries and {kv_lengths} keys; masks and biases cover them all."
             ) from error
-        share = division.share(call)._replace(q=my_q, k=my_k, v=my_v, seed=seed_for_share(call.seed, group.rank()))
-        out, stats = ops.attend(share)
+        local = division.local_call(call)._replace(q=my_q, k=my_k, v=my_v, seed=seed_for_shard(call.seed, group.rank()))
+        out, stats = ops.attend(local)
         report.shared = _describe_options(call) | {"return_lse": bool(return_lse)}
 
     out, *lse = division.collect([out, stats[:, :, LSE, :, None]] if return_lse else [out])

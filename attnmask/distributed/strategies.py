@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnmask.core.call import Call
-from attnmask.distributed import shares
+from attnmask.core.shards import kv_heads_for
+from attnmask.distributed import operands
 from attnmask.distributed.collectives import AllGather, AllToAll, exchange
 
 # A multiple of every kernel's tile of queries, so that no tile spans two distant blocks.
@@ -20,7 +21,7 @@ _MIN_BLOCKS_PER_RANK = 8
 
 
 class HeadExchange:
-    """Each rank attends over the whole sequence for its share of the query heads."""
+    """Each rank attends over the whole sequence for its part of the query heads."""
 
     def __init__(self, group: dist.ProcessGroup, q_lengths: list[int], kv_lengths: list[int]) -> None:
         self.ranks, self.rank = group.size(), group.rank()
@@ -31,14 +32,14 @@ class HeadExchange:
     def distribute(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         heads = q.shape[1]
         if heads:
-            k, v = (shares.kv_heads_for(x, heads // x.shape[1], 0, heads, heads // self.ranks) for x in (k, v))
+            k, v = (kv_heads_for(x, heads // x.shape[1], 0, heads, heads // self.ranks) for x in (k, v))
         by_rank = [x.unflatten(1, (self.ranks, x.shape[1] // self.ranks)).permute(1, 3, 0, 2, 4) for x in (q, k, v)]
         arrived = exchange([self.q_route, self.kv_route, self.kv_route], [x.flatten(0, 1) for x in by_rank])
         return [x.movedim(0, 2) for x in arrived]
 
-    def share(self, call: Call) -> Call:
+    def local_call(self, call: Call) -> Call:
         heads = call.q.shape[1] // self.ranks
-        return shares.for_heads(call, self.rank * heads, heads)
+        return operands.for_heads(call, self.rank * heads, heads)
 
     def collect(self, results: list[Tensor]) -> list[Tensor]:
         arrived = exchange([self.q_route.reverse()] * len(results), [x.movedim(2, 0) for x in results])
@@ -82,7 +83,7 @@ class Deal:
 
 
 class KeyGather:
-    """Each rank attends to all keys for its share of the queries: those dealt to it, or with no mask its own."""
+    """Each rank attends to all keys for its part of the queries: those dealt to it, or with no mask its own."""
 
     def __init__(
         self, group: dist.ProcessGroup, q_lengths: list[int], kv_lengths: list[int], masked: bool, device: torch.device
@@ -108,8 +109,8 @@ class KeyGather:
         arrived = exchange([self.q_route, *routes], [q.movedim(2, 0).index_select(0, self.send_order), *tensors])
         return [x.movedim(0, 2) for x in arrived]
 
-    def share(self, call: Call) -> Call:
-        return shares.for_queries(call, self.rows)
+    def local_call(self, call: Call) -> Call:
+        return operands.for_queries(call, self.rows)
 
     def collect(self, results: list[Tensor]) -> list[Tensor]:
         if self.q_route is None:

@@ -1,83 +1,49 @@
 """`Mask`: rules or dense pairs, planned once and used in any number of calls."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from typing_extensions import Unpack
 
 from attnmask.core.errors import key_length_error, require_4d, require_tensor
 from attnmask.core.library import tile_rows, unexpanded, whole
-from attnmask.core.plan import TAG, WORD, Plan, allowed_pairs, check_plan
+from attnmask.core.plan import PLAN_VERSION, Plan, allowed_pairs, check_plan
 from attnmask.core.rules import Rules
-from attnmask.mask import planning
-from attnmask.mask.rules import Window, as_flag, check_rules, common_batch, window_bounds
-
-_PAIRS_PER_CHUNK = 2**25
+from attnmask.mask import picture, planning
+from attnmask.mask.any_queries import AnyQueries
+from attnmask.mask.keywords import MaskKeywords, RuleKeywords, Window, given_rules, lists_rules
+from attnmask.mask.rules import as_flag, check_rules, common_batch, window_bounds
 
 
 class Mask:
-    """Which keys each query sees. A pair is allowed when every given rule allows it.
+    """Which keys each query sees. `Mask(**rules)` plans it once, for any number of calls."""
 
-    Args:
-        segment_ids: `[B, Lk]`, any integers in any order. A query sees the keys with its own id.
-        pad_id: Tokens with this id see nothing and are seen by nothing.
-        q_segment_ids: `[B, Lq]`, the queries' ids where they are not among the keys.
-        key_mask: `[B, Lk]`. False or 0 hides a key from every query.
-        kv_lengths: `[B]`, the filled part of a preallocated cache.
-        causal: A query sees keys up to its own position.
-        block_starts: `[B, Lk]`. Non-zero opens a block; a query sees its own block and all before it.
-        window: `(left, right)`: keys from `position - left` to `position + right`. None is no bound.
-        q_offset: Int or `[B]`, the first query's position among the keys. By default the queries come last.
-        branch_ids: `[B, Lk]`. Within a segment, all see branch 0, and any other branch is seen only by itself.
-        repeat_batch: Lets a rule's batch `n` divide the call's; row `b` then uses row `b % n`.
-        q_len, kv_len, device: Needed only where the tensors do not tell. `q_len` defaults to `kv_len`.
-    """
+    @lists_rules
+    def __init__(self, **rules: Unpack[MaskKeywords]) -> None:
+        """`q_len`, `kv_len` and `device` are needed only where no tensor tells. `q_len` defaults to `kv_len`."""
+        given = given_rules("Mask", rules)
+        self._hold(planning.plan_rules(*check_rules(**given)), given.get("repeat_batch", False), False)
 
-    def __init__(
-        self,
-        *,
-        segment_ids: Tensor | None = None,
-        pad_id: int | None = None,
-        q_segment_ids: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        kv_lengths: Tensor | None = None,
-        causal: bool = False,
-        block_starts: Tensor | None = None,
-        window: Window | None = None,
-        q_offset: int | Tensor | None = None,
-        branch_ids: Tensor | None = None,
-        repeat_batch: bool = False,
-        q_len: int | None = None,
-        kv_len: int | None = None,
-        device: torch.device | str | None = None,
-    ) -> None:
-        rules = check_rules(
-            segment_ids=segment_ids,
-            pad_id=pad_id,
-            q_segment_ids=q_segment_ids,
-            key_mask=key_mask,
-            kv_lengths=kv_lengths,
-            causal=causal,
-            block_starts=block_starts,
-            window=window,
-            q_offset=q_offset,
-            branch_ids=branch_ids,
-            repeat_batch=repeat_batch,
-            q_len=q_len,
-            kv_len=kv_len,
-            device=device,
-        )
-        self._plan = Plan(*planning.plan_rules(*rules))
-        self._repeat_batch = repeat_batch
-        self._any_q_len = False
+    def _hold(self, plan: Iterable[Any], repeat_batch: bool, any_q_len: bool) -> None:
+        self._plan, self._repeat_batch, self._any_q_len = Plan(*plan), repeat_batch, any_q_len
+        self._any_queries = AnyQueries(self._plan) if any_q_len else None
 
     @classmethod
     def _from_plan(cls, plan: Iterable[Any], repeat_batch: bool = False, any_q_len: bool = False) -> "Mask":
         mask = object.__new__(cls)
-        mask._plan, mask._repeat_batch, mask._any_q_len = Plan(*plan), repeat_batch, any_q_len
+        mask._hold(plan, repeat_batch, any_q_len)
         return mask
+
+    @classmethod
+    def from_plan(cls, plan: Sequence[Tensor], repeat_batch: bool = False) -> "Mask":
+        """The mask whose `plan` this is."""
+        any_q_len = len(plan) == 3 and plan[2].shape == (0,)
+        tensors = list(plan[:2] if any_q_len else plan)
+        check_plan(tensors, any_q_len)
+        return cls._from_plan(tensors, repeat_batch, any_q_len)
 
     @classmethod
     def from_position_ids(cls, position_ids: Tensor, causal: bool = True, **rules: Any) -> "Mask":
@@ -90,11 +56,12 @@ class Mask:
             )
         if position_ids.is_floating_point() or position_ids.dtype == torch.bool:
             raise TypeError(f"position_ids must be integer, got {position_ids.dtype}. Use .long().")
-        if rules.get("pad_id") is not None or rules.get("segment_ids") is not None:
+        rules = given_rules("Mask.from_position_ids", rules)
+        if "pad_id" in rules or "segment_ids" in rules:
             raise ValueError("from_position_ids numbers the segments itself. Hide padding with key_mask.")
         positions = whole(position_ids).long()
         segment_ids = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
-        return cls(**{**rules, "segment_ids": segment_ids, "causal": causal})
+        return cls(segment_ids=segment_ids, causal=causal, **rules)
 
     @classmethod
     def from_cu_seqlens(
@@ -127,8 +94,9 @@ class Mask:
         )
 
     @classmethod
-    def from_dense(cls, mask: Tensor, **rules: Any) -> "Mask":
+    def from_dense(cls, mask: Tensor, **keywords: Unpack[MaskKeywords]) -> "Mask":
         """Plans a bool `[B|1, H|1, Lq|1, Lk]` tensor, True where a query sees a key. No causality is added."""
+        rules = given_rules("Mask.from_dense", keywords)
         require_tensor("mask", mask)
         if mask.dtype != torch.bool:
             raise TypeError(
@@ -139,7 +107,7 @@ class Mask:
         mask = whole(mask)
         batch, _, q_len, kv_len = mask.shape
         any_q_len = q_len == 1 and not rules.keys() - {"kv_len", "device", "repeat_batch"}
-        if q_len == 1 and rules.get("q_segment_ids") is not None:
+        if q_len == 1 and "q_segment_ids" in rules:
             q_len = rules["q_segment_ids"].shape[-1]
         checked = _rules_beside_pairs(rules, batch, q_len, kv_len, mask.device)
         if mask.shape[2] != 1 and mask.shape[2] != checked.q_len:
@@ -163,11 +131,12 @@ class Mask:
         q_len: int,
         kv_len: int,
         device: torch.device | str | None = None,
-        **rules: Any,
+        **keywords: Unpack[RuleKeywords],
     ) -> "Mask":
         """Plans FlexAttention's `mask_mod(b, h, q_idx, kv_idx)`. A batch or head count of None broadcasts."""
         from torch.nn.attention.flex_attention import create_mask
 
+        rules = given_rules("Mask.from_function", keywords)
         batch, heads = 1 if batch is None else batch, 1 if heads is None else heads
         checked = _rules_beside_pairs(rules, batch, q_len, kv_len, device)
 
@@ -181,52 +150,57 @@ class Mask:
             return pairs
 
         chunks: Iterable[Tensor]
-        if (
-            torch.compiler.is_exporting() or batch * heads * q_len * kv_len <= _PAIRS_PER_CHUNK
-        ):  # a loop would fix q_len
+        # In export, a loop would fix q_len.
+        if torch.compiler.is_exporting() or batch * heads * q_len * kv_len <= planning.PAIRS_PER_CHUNK:
             chunks = [rows(0, q_len)]
         else:
-            step = max(1, _PAIRS_PER_CHUNK // (batch * heads * kv_len * WORD)) * WORD
+            step = planning.queries_per_chunk(batch * heads * kv_len)
             chunks = (rows(first, min(step, q_len - first)) for first in range(0, q_len, step))
         return cls._from_plan(planning.plan_pairs(chunks, checked), rules.get("repeat_batch", False))
 
     @property
     def plan(self) -> list[Tensor]:
         """The planned tensors, for the `plan=` argument of `torch.ops.attnmask.attention`."""
-        return [tensor for tensor in self._plan if tensor is not None]
+        tensors = _tensors(self)
+        # An op takes tensors alone, so an empty third one says that the mask fits any number of queries.
+        return [*tensors, tensors[0].new_empty(0)] if self._any_q_len else tensors
 
     @property
     def shape(self) -> torch.Size:
         """`[B|1, H|1, Lq, Lk]`, the shape of `to_dense()`."""
-        batch, heads, _, q_len = self._plan.queries.shape
-        return torch.Size((batch, heads, q_len, self._plan.keys.shape[3]))
+        return self._plan.shape
 
     @property
     def device(self) -> torch.device:
         return self._plan.queries.device
 
     def to(self, device: torch.device | str | int) -> "Mask":
-        plan = planning.move(self.plan, device)
+        plan = planning.move(_tensors(self), device)
         return self._from_plan(plan, self._repeat_batch, self._any_q_len)
 
     def to_dense(self) -> Tensor:
         """Bool `[B|1, H|1, Lq, Lk]`, True where a query sees a key."""
         return allowed_pairs(self._plan, *(torch.arange(length, device=self.device) for length in self.shape[2:]))
 
-    def __getstate__(self) -> tuple[list[Tensor], list[bool]]:
-        return self.plan, _flags(self)
+    def __getstate__(self) -> tuple[list[Tensor], list[bool], int]:
+        return _tensors(self), _flags(self), PLAN_VERSION
 
-    def __setstate__(self, state: tuple[list[Any], list[bool]]) -> None:
-        check_plan(state[0])  # the file may not have come from a Mask
-        self._plan, (self._repeat_batch, self._any_q_len) = Plan(*state[0]), state[1]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        tensors, (repeat_batch, any_q_len) = state[:2]
+        version = state[2] if len(state) > 2 else 1  # the first release stored none
+        if version != PLAN_VERSION:
+            raise ValueError(
+                f"This Mask was saved with version {version} of the plan, and this attnmask reads version "
+                f"{PLAN_VERSION}. Upgrade attnmask, or build the mask again."
+            )
+        check_plan(tensors, any_q_len)  # the file may not have come from a Mask
+        self._hold(tensors, repeat_batch, any_q_len)
 
     def __repr__(self) -> str:
         return f"Mask(shape={list(self.shape)}, device={self.device})"
 
     def __str__(self) -> str:
-        from attnmask.mask.picture import draw
-
-        return draw(self)
+        return "\n".join([repr(self), *picture.draw(self._plan)])
 
     def _plan_for(self, q: Tensor, k: Tensor) -> Plan:
         """The plan, once it is known to fit this call."""
@@ -246,12 +220,36 @@ class Mask:
             raise ValueError(f"The mask is on {self.device} but q is on {q.device}. Build it there, or use mask.to().")
         if q_len == call_q_len:
             return plan
-        if self._any_q_len:
-            return Mask.from_dense(plan.keys[:, :, TAG : TAG + 1] >= 0, q_len=call_q_len)._plan
+        if self._any_queries is not None:
+            return self._any_queries.plan_for(call_q_len)
         raise ValueError(
             f"The mask covers {q_len} queries but q has {call_q_len}. Build it with q_len={call_q_len}: "
             "q_len defaults to the number of keys."
         )
+
+
+def plan_of(mask: Mask) -> Plan:
+    return mask._plan
+
+
+def plan_for_call(
+    caller: str, mask: Mask | Tensor | None, rules: Mapping[str, Any], q: Tensor, k: Tensor
+) -> Plan | None:
+    """The plan of what a call gives as `mask` and as keywords, or None if they hide nothing."""
+    rules = given_rules(caller, rules) if rules else rules
+    if isinstance(mask, Mask):
+        if rules:
+            raise ValueError(f"A Mask is already planned, so {', '.join(rules)} cannot be added. Pass them to Mask().")
+        return mask._plan_for(q, k)
+    if mask is None and not rules:
+        return None
+    sized: Any = {"q_len": q.shape[2], "kv_len": k.shape[2], "device": q.device, **rules}
+    if mask is None:
+        plan = planning.plan_rules(*check_rules(**sized))
+        return Mask._from_plan(plan, rules.get("repeat_batch", False))._plan_for(q, k)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a Mask or a bool tensor, got {type(mask).__name__}.")
+    return Mask.from_dense(mask, **sized)._plan_for(q, k)
 
 
 def _rules_beside_pairs(
@@ -267,15 +265,20 @@ def _rules_beside_pairs(
     return checked._replace(batch=common_batch(batches, rules.get("repeat_batch", False)))
 
 
+def _tensors(mask: Mask) -> list[Tensor]:
+    return [tensor for tensor in mask._plan if tensor is not None]
+
+
 def _flags(mask: Mask) -> list[bool]:
     return [mask._repeat_batch, mask._any_q_len]
 
 
+_PLAN_KEY = cast(pytree.KeyEntry, pytree.GetAttrKey("plan"))
 pytree.register_pytree_node(
     Mask,
-    lambda mask: ([mask.plan], _flags(mask)),
+    lambda mask: ([_tensors(mask)], _flags(mask)),
     lambda children, flags: Mask._from_plan(next(iter(children)), *flags),
     serialized_type_name="attnmask.Mask",
-    flatten_with_keys_fn=lambda mask: ([(cast(pytree.KeyEntry, pytree.GetAttrKey("plan")), mask.plan)], _flags(mask)),
+    flatten_with_keys_fn=lambda mask: ([(_PLAN_KEY, _tensors(mask))], _flags(mask)),
 )
 torch.serialization.add_safe_globals([Mask])  # a saved exported program holds its example inputs

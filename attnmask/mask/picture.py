@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,46 +10,43 @@ from torch.nn.functional import pad
 
 from attnmask.core.plan import ALT, HI, LO, TAG, WORD, Plan, allowed_pairs
 
-if TYPE_CHECKING:
-    from attnmask.mask import Mask
-
 _MAX_SIDE = 40
 _MAX_PICTURES = 4
 _PAIRS = ("· ", "■ ")
 _SHADES = ("· ", "░░", "▒▒", "▓▓", "██")
 
 
-def draw(mask: "Mask") -> str:
+def draw(plan: Plan) -> list[str]:
     """Queries run down and keys across. Beyond 40 tokens a cell is shaded, and only an empty cell is a dot."""
-    batch, heads = mask.shape[:2]
-    if mask.device.type == "meta" or is_fake(mask.plan[0]) or 0 in mask.shape:
-        return repr(mask)
-    cell = cell_size(mask, _MAX_SIDE)
+    batch, heads = plan.shape[:2]
+    if plan.keys.is_meta or is_fake(plan.keys) or 0 in plan.shape:
+        return []
+    cell = cell_size(plan, _MAX_SIDE)
     glyphs = _PAIRS if cell == (1, 1) else _SHADES
-    lines = [repr(mask)]
+    lines = []
     if cell != (1, 1):
         lines.append(f"A cell is {cell[0]} x {cell[1]} pairs; allowed: · none, ░ ▒ ▓ some to most, █ all")
     for at in range(min(batch * heads, _MAX_PICTURES)):
         row, head = divmod(at, heads)
         if batch * heads > 1:
             lines.append(f"row {row}, head {head}:" if heads > 1 else f"row {row}:")
-        share = allowed_shares(mask, row, head, cell)
-        levels = ((share * (len(glyphs) - 2)).ceil() + (share == 1)).long()
+        fraction = allowed_fractions(plan, row, head, cell)
+        levels = ((fraction * (len(glyphs) - 2)).ceil() + (fraction == 1)).long()
         lines += ["".join(glyphs[level] for level in line).rstrip() for line in levels.tolist()]
     if batch * heads > _MAX_PICTURES:
         lines.append(f"and {batch * heads - _MAX_PICTURES} more")
-    return "\n".join(lines)
+    return lines
 
 
-def cell_size(mask: "Mask", max_side: int) -> tuple[int, int]:
+def cell_size(plan: Plan, max_side: int) -> tuple[int, int]:
     """The fewest queries and keys to a cell that keep a picture within `max_side` cells each way."""
-    return math.ceil(mask.shape[2] / max_side), math.ceil(mask.shape[3] / max_side)
+    return math.ceil(plan.shape[2] / max_side), math.ceil(plan.shape[3] / max_side)
 
 
-def allowed_shares(mask: "Mask", row: int, head: int, cell: tuple[int, int], bands: list[int] | None = None) -> Tensor:
-    """The exact share of allowed pairs in each cell, fp64 `[bands, columns]`. A band is a line of cells."""
-    (q_len, kv_len), (height, width) = mask.shape[2:], cell
-    plan = Plan(*(tensor[row : row + 1, head : head + 1].cpu() for tensor in mask.plan))
+def allowed_fractions(plan: Plan, row: int, head: int, cell: tuple[int, int], bands: list[int] | None = None) -> Tensor:
+    """The exact fraction of allowed pairs in each cell, fp64 `[bands, columns]`. A band is a line of cells."""
+    (q_len, kv_len), (height, width) = plan.shape[2:], cell
+    plan = Plan(*(tensor[row : row + 1, head : head + 1].cpu() for tensor in plan if tensor is not None))
     count = _rule_counter(plan, width) if plan.query_bits is None else _bit_counter(plan, width)
     widths = _sum_by_column(torch.ones(kv_len, dtype=torch.float64), width)
     firsts = range(0, q_len, height) if bands is None else [band * height for band in bands]

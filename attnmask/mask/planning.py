@@ -10,8 +10,11 @@ from torch import Tensor
 from attnmask.core import dispatch
 from attnmask.core.library import define_opaque
 from attnmask.core.limits import check_lengths
-from attnmask.core.plan import DEAD_TOKEN, Plan, new_bits, new_tokens
+from attnmask.core.plan import DEAD_TOKEN, HI, WORD, Plan, new_bits, new_tokens
 from attnmask.core.rules import FAR, Rules
+from attnmask.core.schema import signature
+
+PAIRS_PER_CHUNK = 2**25
 
 
 def _ordinary_tensors(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,7 +38,7 @@ def _plan_rules(*args: Any) -> tuple[Tensor, Tensor]:
     if queries.numel() and keys.numel():
         dispatch.planner(queries.device).plan_rules(rules, queries, keys)
     else:
-        _fill_dead(queries, keys)
+        fill_dead(queries, keys)
     return queries, keys
 
 
@@ -55,7 +58,7 @@ def _plan_offsets(
         left, right = (FAR if bound is None else min(bound, FAR) for bound in (left, right))
         dispatch.planner(cu_q.device).plan_offsets(q_offsets, k_offsets, left, right, queries, keys)
     else:
-        _fill_dead(queries, keys)
+        fill_dead(queries, keys)
     return queries, keys
 
 
@@ -89,20 +92,18 @@ def _trace(query_bits: Tensor, key_bits: Tensor) -> tuple[Tensor, Tensor]:
         for bits, tokens in ((query_bits, queries), (key_bits, keys)):
             dispatch.planner(bits.device).trace(bits.contiguous(), tokens)
     else:
-        _fill_dead(queries, keys)
+        fill_dead(queries, keys)
     return queries, keys
 
 
-def _fill_dead(*sides: Tensor) -> None:
+def fill_dead(*sides: Tensor) -> None:
     for tokens in sides:
         for field, value in enumerate(DEAD_TOKEN[: tokens.shape[2]]):
             tokens[:, :, field] = value
 
 
 plan_rules = define_opaque(
-    "_plan(Tensor? segment_ids, Tensor? q_segment_ids, Tensor? key_mask, Tensor? block_starts, Tensor? branch_ids, "
-    "Tensor? kv_lengths, Tensor? q_offsets, SymInt batch, SymInt q_len, SymInt kv_len, SymInt? q_offset, "
-    "SymInt? left, SymInt? right, int? pad_id, Device device) -> (Tensor, Tensor)",
+    f"_plan({signature(Rules, pad_id='int?')}) -> (Tensor, Tensor)",
     _plan_rules,
     lambda *args: Rules(*args).new_plan(),
 )
@@ -118,6 +119,10 @@ pack_bits = define_opaque(
     lambda pairs, batch, queries, keys: new_bits(pairs, batch),
 )
 trace_bits = define_opaque("_trace(Tensor query_bits, Tensor key_bits) -> (Tensor, Tensor)", _trace, _new_traced_plan)
+
+
+def queries_per_chunk(pairs_per_query: int) -> int:
+    return max(1, PAIRS_PER_CHUNK // max(1, pairs_per_query * WORD)) * WORD
 
 
 def plan_pairs(chunks: Iterable[Tensor], rules: Rules) -> Plan:
@@ -141,3 +146,11 @@ def _join(parts: list[tuple[Tensor, ...]]) -> list[Tensor]:
 @_ordinary_tensors
 def move(tensors: list[Tensor], device: torch.device | str | int) -> list[Tensor]:
     return [tensor.to(device=device) for tensor in tensors]
+
+
+@_ordinary_tensors
+def repeat_query(plan: Plan, q_len: int) -> Plan:
+    """The plan of `q_len` queries that each see what the plan's one query sees."""
+    keys = plan.keys.clone()
+    keys[:, :, HI] *= q_len
+    return Plan(plan.queries.repeat(1, 1, 1, q_len), keys)

@@ -2,40 +2,31 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnmask.core.errors import key_length_error, require_tensor
 from attnmask.core.library import whole
 from attnmask.core.rules import Rules
+from attnmask.mask.keywords import MaskKeywords, Window
 
 _INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 
-Window = Sequence[int | None]
+# The rules with a value for each key.
+PER_KEY = ("segment_ids", "key_mask", "block_starts", "branch_ids")
 
 
-def check_rules(
-    *,
-    segment_ids: Tensor | None = None,
-    pad_id: int | None = None,
-    q_segment_ids: Tensor | None = None,
-    key_mask: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    causal: bool = False,
-    block_starts: Tensor | None = None,
-    window: Window | None = None,
-    q_offset: int | Tensor | None = None,
-    branch_ids: Tensor | None = None,
-    repeat_batch: bool = False,
-    q_len: int | None = None,
-    kv_len: int | None = None,
-    device: torch.device | str | None = None,
-) -> Rules:
+def check_rules(**keywords: Unpack[MaskKeywords]) -> Rules:
+    """The names are taken to be right: see `given_rules`."""
+    get: Any = keywords.get
+    segment_ids, q_segment_ids, pad_id = get("segment_ids"), get("q_segment_ids"), get("pad_id")
+    q_offset, kv_lengths = get("q_offset"), get("kv_lengths")
     q_offsets = q_offset if isinstance(q_offset, Tensor) else None
     offset = None if q_offset is None or isinstance(q_offset, Tensor) else _q_offset(q_offset)
-    per_key = _given(segment_ids=segment_ids, key_mask=key_mask, block_starts=block_starts, branch_ids=branch_ids)
+    per_key = {name: whole(get(name)) for name in PER_KEY if get(name) is not None}
     per_token = per_key | _given(q_segment_ids=q_segment_ids)
     per_row = _given(kv_lengths=kv_lengths, q_offset=q_offsets)
     for name, rule in per_token.items():
@@ -47,36 +38,37 @@ def check_rules(
     if segment_ids is None and (pad_id is not None or q_segment_ids is not None):
         name = "q_segment_ids" if pad_id is None else "pad_id"
         raise ValueError(f"{name} needs segment_ids, the keys' ids. To hide padded keys only, pass key_mask.")
-    causal = as_flag("causal", causal)
-    if causal and block_starts is not None:
+    causal = as_flag("causal", get("causal", False))
+    if causal and "block_starts" in per_key:
         raise ValueError("causal and block_starts exclude each other. To make tokens causal, start a block at each.")
-    if branch_ids is not None and not causal:
+    if "branch_ids" in per_key and not causal:
         raise ValueError("branch_ids needs causal=True: without it, a prompt could not be shared by its branches.")
 
-    q_len, kv_len = _lengths(per_key, q_segment_ids, q_len, kv_len)
-    placed = causal or block_starts is not None or q_offset is not None
+    q_len, kv_len = _lengths(per_key, q_segment_ids, get("q_len"), get("kv_len"))
+    placed = causal or "block_starts" in per_key or q_offset is not None
     if segment_ids is not None and q_segment_ids is None and not placed and q_len != kv_len:
         raise ValueError(
             f"segment_ids is ambiguous with {q_len} queries and {kv_len} keys. To hide padded keys, pass key_mask; "
             "to give the queries ids, pass q_segment_ids, or q_offset where they are among the keys."
         )
-    left, right = window_bounds(window)
+    left, right = window_bounds(get("window"))
+    tensors = per_token | per_row
     rules = Rules(
-        per_token.get("segment_ids"),
-        per_token.get("q_segment_ids"),
-        None if key_mask is None else per_token["key_mask"][:, None],
-        per_token.get("block_starts"),
-        per_token.get("branch_ids"),
-        per_row.get("kv_lengths"),
-        per_row.get("q_offset"),
-        common_batch({name: rule.shape[0] for name, rule in (per_token | per_row).items()}, repeat_batch),
-        q_len,
-        kv_len,
-        offset,
-        left,
-        0 if causal else right,
-        None if pad_id is None else _pad_id(pad_id),
-        _common_device(per_token | per_row, device),
+        segment_ids=tensors.get("segment_ids"),
+        q_segment_ids=tensors.get("q_segment_ids"),
+        key_mask=tensors["key_mask"][:, None] if "key_mask" in tensors else None,
+        block_starts=tensors.get("block_starts"),
+        branch_ids=tensors.get("branch_ids"),
+        kv_lengths=tensors.get("kv_lengths"),
+        q_offsets=tensors.get("q_offset"),
+        batch=common_batch({name: rule.shape[0] for name, rule in tensors.items()}, get("repeat_batch", False)),
+        q_len=q_len,
+        kv_len=kv_len,
+        q_offset=offset,
+        left=left,
+        right=0 if causal else right,
+        pad_id=None if pad_id is None else _pad_id(pad_id),
+        device=_common_device(tensors, get("device")),
     )
     if rules.queries_among_keys and q_offsets is None and (offset is not None or kv_lengths is None):
         first = kv_len - q_len if offset is None else offset

@@ -164,8 +164,8 @@ def test_opcheck(layout):
     }[layout].detach()
     bias = torch.randn(19, 1, 1, 19, device=DEVICE).permute(1, 2, 3, 0).requires_grad_()
     for values in (v, v[..., :3].detach()):
-        call = functional._checked_call(
-            q, k.detach().contiguous(), values, dense(ids), bias, None, None, None, 0.0, None, {}
+        call = functional.checked_call(
+            "attention", q, k.detach().contiguous(), values, dense(ids), bias, None, None, None, 0.0, None, {}
         )
         torch.library.opcheck(
             ops.forward_op, call, test_utils=("test_schema", "test_faketensor", "test_autograd_registration")

@@ -116,7 +116,7 @@ def test_rules_of_any_stride_and_repeating_batches(device):
 
 
 def test_from_function_in_chunks(device, monkeypatch):
-    monkeypatch.setattr("attnmask.mask._PAIRS_PER_CHUNK", 1)
+    monkeypatch.setattr("attnmask.mask.planning.PAIRS_PER_CHUNK", 1)
     ids = torch.randint(2, (2, 75), device=device)
     mask = Mask.from_function(
         lambda b, h, i, j: (ids[b][i] == ids[b][j]) & (i - j > h), 2, 2, 75, 75, device, window=(40, 0)

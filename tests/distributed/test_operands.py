@@ -5,7 +5,7 @@ import torch
 
 import attnmask
 from attnmask.core.plan import ALT, DEAD, HI, LO, SOLID, TAG
-from attnmask.distributed.shares import plan_for_queries
+from attnmask.distributed.operands import plan_for_queries
 from attnmask.distributed.strategies import Deal
 from tests.cases import random_pairs, random_rules, random_sizes
 

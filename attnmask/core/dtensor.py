@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from attnmask.core import ops
 from attnmask.core.call import STAT_ROWS, Call
 from attnmask.core.plan import Plan
-from attnmask.distributed.shares import BATCH_AXES, HEAD_AXES, kv_heads_for, seed_for_share
+from attnmask.core.shards import BATCH_AXES, HEAD_AXES, kv_heads_for, seed_for_shard
 
 _BATCH, _HEADS, _TOKENS = range(3)
 
@@ -101,7 +101,7 @@ def attend_sharded(call: Call) -> tuple[Tensor, Tensor]:
 @torch.compiler.allow_in_graph
 def _attend_sharded(*args: Any) -> tuple[Tensor, Tensor]:
     call = Call(*args)
-    q, k, v = call[:3]
+    q, k, v = call.q, call.k, call.v
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
         raise TypeError("q is a DTensor, so k and v must be too. Wrap them with DTensor.from_local.")
     _check_meshes(call, q.device_mesh)
@@ -169,10 +169,10 @@ def _local_seed(division: _Division, seed: Tensor | None) -> Tensor | None:
         # Replicas must drop the same pairs, even if their generators differ.
         placements = [Partial("max") if axis is None else Replicate() for axis in division.axes]
         seed = DTensor.from_local(seed, division.mesh, placements, run_check=False).full_tensor()
-    share = 0
+    shard = 0
     for ranks, rank in division.splits(_BATCH, _HEADS):
-        share = share * ranks + rank
-    return seed_for_share(seed, share)
+        shard = shard * ranks + rank
+    return seed_for_shard(seed, shard)
 
 
 def _by_tokens(result: DTensor, q: DTensor, token_axis: int) -> DTensor:
