@@ -7,6 +7,9 @@ from attnmask.backends.torch.tiles import Strip, Tile
 from attnmask.core import dropout
 from attnmask.core.call import LOG2_E, Call, hides_below
 
+# Up to this many, BLAS takes the keys on the left as dot products. The other way has twice their error.
+_FEW_ROWS = 8
+
 
 def operand(x: Tensor, dtype: torch.dtype, garbage: Tensor | None) -> Tensor:
     """`x` widened, with zeros for tokens that may hold NaN: a zero weight would not cancel it."""
@@ -41,7 +44,8 @@ def table_index(call: Call, strip: Strip, tile: Tile) -> Tensor:
 
 def logits(call: Call, q: Tensor, k: Tensor, strip: Strip, tile: Tile) -> tuple[Tensor, Tensor | None]:
     """Scores `[rows, Hq, queries, keys]`, `-inf` where hidden; and, with a softcap, the tanh that it took."""
-    scores = (q @ k.mT).view(k.shape[0], call.q.shape[1], -1, k.shape[2])
+    scores = (k @ q.mT).mT.contiguous() if q.shape[2] <= _FEW_ROWS else q @ k.mT
+    scores = scores.view(k.shape[0], call.q.shape[1], -1, k.shape[2])
     squashed = None
     if call.softcap is not None:
         squashed = scores.div_(call.softcap).tanh_()
@@ -56,9 +60,9 @@ def logits(call: Call, q: Tensor, k: Tensor, strip: Strip, tile: Tile) -> tuple[
     return scores, squashed
 
 
-def exponentiate(call: Call, scores: Tensor, top: Tensor) -> Tensor:
-    """The weights relative to `top`, in place. `exp2` has no slow path for `-inf`, which `exp` has on x86."""
-    return scores.sub_(top).mul_(to_logit(call) * LOG2_E).exp2_()
+def exponentiate(call: Call, scores: Tensor, row_max: Tensor) -> Tensor:
+    """The weights relative to `row_max`, in place. `exp2` has no slow path for `-inf`, which `exp` has on x86."""
+    return scores.sub_(row_max).mul_(to_logit(call) * LOG2_E).exp2_()
 
 
 def dropout_factors(call: Call, strip: Strip, tile: Tile, dtype: torch.dtype) -> Tensor:
