@@ -9,6 +9,7 @@ from attnmask import reference
 from attnmask.core import dropout
 from attnmask.core.library import tile_rows
 from tests.cases import on_device
+from tests.core.tolerance import share_of_promise, share_of_rounding, sizes_of_terms
 from tests.watch import poisoned_allocations
 
 OPTIONS = ("scale", "softcap")
@@ -88,30 +89,49 @@ def check(
             q, k, v, bias=bias, sinks=sinks, dropout_p=dropout_p, return_lse=True, **options, **rest
         )
 
-    def dense(q, k, v, bias=None, table=None, sinks=None):
-        terms = [] if bias is None else [bias]
+    def dense(q, k, v, bias=None, table=None, sinks=None, probe=None):
+        terms = [x for x in (bias, probe) if x is not None]
         terms += [] if table is None else [relative_of(table).to_dense()]
         dropped = None if factors is None else factors.to(q.device)
         return reference.attention(
             q, k, v, pairs.to(q.device), bias=tuple(terms), sinks=sinks, dropout=dropped, dtype=q.dtype, **options
         )
 
-    def widened(name, x):
-        hides = x < torch.finfo(x.dtype).min / 2 if name in ("bias", "table") else torch.zeros_like(x, dtype=bool)
-        return x.double().masked_fill(hides, -torch.inf)
+    def widened(dtype):
+        """The inputs, where a bias that hides its pair still does."""
+        wide = {name: x.detach().to(dtype) for name, x in inputs.items()}
+        for name in wide.keys() & {"bias", "table"}:
+            wide[name] = wide[name].masked_fill(inputs[name] < torch.finfo(inputs[name].dtype).min / 2, -torch.inf)
+        return wide
 
-    truth = differentiate(dense, {name: widened(name, x) for name, x in inputs.items()}, upstream)
+    def softmax_weights():
+        """They are the LSE's gradient with respect to a bias."""
+        probe = torch.zeros(*q.shape[:3], k.shape[2], device=backend.device, requires_grad=True)
+        _, lse = dense(**widened(torch.float32), probe=probe)
+        return torch.autograd.grad(lse, probe, torch.ones_like(lse))[0]
+
+    truth = differentiate(dense, widened(torch.float64), upstream)
     plain = differentiate(dense, inputs, upstream)
-    if garbage:
-        inputs, upstream = _with_garbage(inputs, upstream, pairs)
-    found = differentiate(ours, inputs, upstream)
+    in_fp32 = plain if q.dtype == torch.float32 else differentiate(dense, widened(torch.float32), upstream)
+    terms = sizes_of_terms(
+        inputs,
+        {name: x * (name in loss_on) for name, x in upstream.items()},
+        softmax_weights(),
+        factors,
+        q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"],
+        lambda table: relative_of(table).to_dense(),
+    )
+    found = differentiate(ours, *(_with_garbage(inputs, upstream, pairs) if garbage else (inputs, upstream)))
     for name in truth:
         assert found[name].shape == truth[name].shape, name
         assert found[name].dtype == (torch.float32 if name == "lse" else plain[name].dtype), name
-        # The LSE and fp32 parameters are sums of terms in q's precision, so they are held to that.
-        result = found[name].to(q.dtype) if found[name].abs().nan_to_num(0, 0, 0).lt(6e4).all() else found[name]
-        share = reference.share_of_tolerance(result, plain[name], truth[name], least_scale=1.0)
-        assert share <= 1, f"{name} is off by {share:.2f} times the tolerance"
+        # Nothing on the way to the LSE is rounded to 16 bits.
+        dtype, baseline = (torch.float32, in_fp32) if name == "lse" else (q.dtype, plain)
+        share = share_of_promise(found[name], baseline[name], truth[name], terms[name], dtype)
+        assert share <= 1, f"{name} is off by {share:.2f} times the promised error"
+        if dtype != torch.float32:
+            share = share_of_rounding(found[name], in_fp32[name], truth[name], terms[name], dtype)
+            assert share <= 1, f"{name} is off by {share:.2f} times what rounding explains"
     dead = ~pairs.any(3).expand(q.shape[:3])
     assert not found["out"].cpu()[dead].any()
     return found

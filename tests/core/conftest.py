@@ -14,9 +14,15 @@ def backend(request, open_backend):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    try:
+    """The CUDA kernels serve part of what the others do. A test says which refusal it expects; any other fails it."""
+    expected = item.get_closest_marker("hopper") and item.get_closest_marker("cuda_refuses")
+    if not expected:
         return (yield)
-    except dispatch.Refusal as refusal:  # the CUDA kernels serve part of what the others do
-        if "backend='cuda'" in str(refusal):
-            pytest.skip(str(refusal))
+    (reason,) = expected.args
+    try:
+        yield
+    except dispatch.Refusal as refusal:
+        if reason in str(refusal):
+            pytest.skip(f"the CUDA backend refuses, as expected: {reason}")
         raise
+    pytest.fail(f"the CUDA backend served this, so remove the mark cuda_refuses({reason!r})")

@@ -20,7 +20,9 @@ def test_empty_rows(backend):
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 0, 4), (2, 2, 3, 0), (2, 2, 0, 0)])
-@pytest.mark.parametrize("given", ["nothing", "rules", "dense", "parameters"])
+@pytest.mark.parametrize(
+    "given", ["nothing", "rules", "dense", pytest.param("parameters", marks=pytest.mark.cuda_refuses("no bias"))]
+)
 def test_empty_sizes(backend, sizes, given):
     batch, heads, q_len, kv_len = sizes
     options = {
@@ -33,6 +35,7 @@ def test_empty_sizes(backend, sizes, given):
     assert not found["k"].any() and not found["v"].any()
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_a_row_of_the_most_negative_bias_is_hidden(backend):
     for dtype, bias_dtype in [(dtype, dtype) for dtype in backend.dtypes] + [(torch.float16, torch.float32)]:
         bias = torch.randn(1, 1, 5, 70).to(bias_dtype)
@@ -43,6 +46,7 @@ def test_a_row_of_the_most_negative_bias_is_hidden(backend):
 
 
 @pytest.mark.parametrize("value", [-1e9, -1.6e38])
+@pytest.mark.cuda_refuses("no bias")
 def test_a_very_negative_bias_is_a_bias(backend, value):
     q, k, v = backend.qkv(1, 1, 1, 3, 700, 16, dtype=backend.widest)
     out = backend.attention(q, k, v.requires_grad_(), bias=torch.full((1, 1, 3, 700), value))
@@ -51,6 +55,7 @@ def test_a_very_negative_bias_is_a_bias(backend, value):
     torch.testing.assert_close(v.grad, torch.full_like(v, 3 / 700))
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_a_mask_hides_whatever_bias_lies_beneath(backend):
     q, k, v = backend.qkv(1, 1, 1, 70, 70, 16)
     bias = torch.randn(1, 1, 70, 70)
@@ -83,6 +88,7 @@ def test_garbage_between_the_documents_of_neighbouring_live_queries(backend):
     check(backend, *backend.qkv(1, 1, 1, 22, 4, 16), segment_ids=q_ids, q_segment_ids=ids)
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_garbage_just_before_a_range_that_is_rounded_down_for_a_bias(backend):
     check(
         backend, *backend.qkv(1, 1, 1, 5, 64, 16), key_mask=torch.arange(64)[None] >= 3, bias=torch.randn(1, 1, 5, 64)
@@ -147,6 +153,7 @@ def test_huge_scores_lose_no_weight_in_the_backward_pass(backend):
     assert v.grad.float().sum() == 40 * 16
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_a_sink_beside_an_equally_negative_bias(backend):
     q, k, v = backend.qkv(1, 1, 1, 2, 700, 1, dtype=backend.widest)
     sinks = torch.full((1,), -1e9, requires_grad=True)
@@ -154,6 +161,7 @@ def test_a_sink_beside_an_equally_negative_bias(backend):
     torch.testing.assert_close(sinks.grad, torch.tensor([-2 * 700 / 701**2]))
 
 
+@pytest.mark.cuda_refuses("aligned rows")
 def test_overlapping_rows(backend):
     k = torch.randn(1, 1, 145).to(backend.device, backend.dtypes[-2]).unfold(2, 16, 1)
     check(backend, k[:, :, :3], k, k, garbage=False, wanted=())
@@ -162,12 +170,18 @@ def test_overlapping_rows(backend):
 def test_offsets_beyond_32_bits(backend):
     """Only the pages that are touched take memory."""
     memory = torch.empty(2**31 + 2**26, dtype=torch.float16, device=backend.device)
-    q, k, v = backend.qkv(3, 2, 2, 5, 70, 16)
+    q, k, _ = backend.qkv(3, 2, 2, 5, 70, 16)
     for strides in ((16, 48, 2**25 - 2**21, 1), (2**30 + 2**20, 16, 32, 1), (16, 2**31, 48, 1)):
         far = memory.as_strided(k.shape, strides).copy_(k)
         check(backend, q, far, far, garbage=False)
-    bias = memory.as_strided((1, 1, 5, 70), (0, 0, 2**29 + 8, 1)).normal_()
-    check(backend, q, k, v, bias=bias, garbage=False, wanted="qkv")
+
+
+@pytest.mark.cuda_refuses("no bias")
+def test_a_bias_with_offsets_beyond_32_bits(backend):
+    bias = torch.empty_strided(
+        (1, 1, 5, 70), (0, 0, 2**29 + 8, 1), dtype=torch.float16, device=backend.device
+    ).normal_()
+    check(backend, *backend.qkv(3, 2, 2, 5, 70, 16), bias=bias, garbage=False, wanted="qkv")
 
 
 @pytest.mark.gpu
@@ -195,10 +209,11 @@ def test_layouts(backend):
         q,
         k.contiguous(),
         v.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
-        bias=torch.randn(2, 16, 1, 43),
+        bias=None if backend.name == "cuda" else torch.randn(2, 16, 1, 43),
     )
 
 
+@pytest.mark.cuda_refuses("aligned rows")
 def test_broadcast_inputs(backend):
     q, k, v = backend.qkv(1, 1, 1, 20, 33, 16)
     check(backend, q.expand(2, 2, -1, -1), k.expand(2, 2, -1, -1), v[:, :, :1].expand(2, 2, 33, -1), causal=True)
@@ -211,6 +226,7 @@ def test_the_output_follows_the_memory_order_of_q(backend, v_dim):
     assert backend.attention(q.contiguous(), k, v).is_contiguous()
 
 
+@pytest.mark.cuda_refuses("aligned rows")
 def test_saved_tensors_that_come_back_with_other_strides(backend):
     def reversed_layout(x):
         return torch.empty_permuted(x.shape, list(range(x.dim()))[::-1], dtype=x.dtype, device=x.device).copy_(x)
@@ -225,7 +241,14 @@ def test_saved_tensors_that_come_back_with_other_strides(backend):
 
 @pytest.mark.parametrize(
     ("group", "q_len", "dim", "v_dim"),
-    [(3, 1, 80, 80), (6, 33, 96, 96), (71, 2, 64, 64), (2, 20, 192, 128), (1, 20, 512, 512), (1, 3, 300, 1)],
+    [
+        (3, 1, 80, 80),
+        (6, 33, 96, 96),
+        (71, 2, 64, 64),
+        (2, 20, 192, 128),
+        pytest.param(1, 20, 512, 512, marks=pytest.mark.cuda_refuses("head sizes")),
+        pytest.param(1, 3, 300, 1, marks=pytest.mark.cuda_refuses("head sizes")),
+    ],
 )
 def test_odd_sizes(backend, group, q_len, dim, v_dim):
     check(backend, *backend.qkv(1, group, 1, q_len, 45, dim, v_dim), causal=True)

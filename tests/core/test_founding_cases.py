@@ -39,12 +39,14 @@ def test_packing_equals_the_samples_apart(backend):
         torch.testing.assert_close(packed[:, :, sample], apart)
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_windows(backend):
     batch, heads = (8, 1) if backend.interpreted else (16, 4)
     relative = RelativeBias.window(torch.randn(heads, 31 * 31), (16, 16))
     check(backend, *backend.qkv(batch, heads, heads, 256, 256, 16, dtype=backend.widest), relative=relative)
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_shifted_windows(backend):
     ids = (torch.arange(49) % 7 >= torch.tensor([[7], [4]])).long() + 2 * (torch.arange(49) >= 28)
     relative = RelativeBias.swin(torch.randn(13 * 13, 2), (7, 7))
@@ -58,6 +60,7 @@ def test_cache(backend):
         attnmask.attention(q, k, v, key_mask=torch.ones(1, 8, dtype=torch.bool, device=q.device), causal=True)
 
 
+@pytest.mark.cuda_refuses("no bias")
 def test_cross(backend):
     heads, dtype = (1, torch.float16) if backend.interpreted else (8, torch.bfloat16)
     additive = torch.where(torch.arange(700) < torch.tensor([[700], [333]]), 0.0, -10000.0).to(dtype)[:, None]

@@ -157,6 +157,7 @@ def test_alibi():
     torch.testing.assert_close(RelativeBias.alibi(6, 2, 4).to_dense()[0], -slopes[:, None, None] * distance)
 
 
+@pytest.mark.cuda_refuses("no dropout")
 def test_dropout_follows_the_generator(backend):
     q, k, v = backend.qkv(1, 2, 2, 20, 20, 16)
     torch.manual_seed(3)

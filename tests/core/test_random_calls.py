@@ -86,7 +86,7 @@ def test_random_call(backend, seed):
     q, k, v = qkv if served else (relaid(rng, x) for x in qkv)
     rules = random_rules(rng, batch, q_len, kv_len) if rng.random() < 0.85 else {}
     if rng.random() < 0.25:
-        rules["mask"] = random_pairs(rng, batch, kv_heads * group, q_len, kv_len)
+        rules["mask"] = random_pairs(rng, batch, 1 if served and group > 1 else kv_heads * group, q_len, kv_len)
     with random_schedule(rng, backend):
         check(backend, q, k, v, **rules, **random_options(rng, q, kv_len, served))
 

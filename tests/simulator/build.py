@@ -67,6 +67,5 @@ def hopper_extension() -> Path:
     objects = _objects(nvcc, sorted(CSRC.rglob("*.cu")), [*host_headers, *sorted(CSRC.rglob("*.cuh"))])
     objects += _objects([*nvcc, *python], sorted(CSRC.rglob("*.cpp")), host_headers)
     objects += _objects(_NVCC.split(), [SOURCE / "runtime.cpp"], [])
-    return _made(
-        "_hopper.so", ["c++", "-shared", *objects, libcuda(), "-Wl,-Bsymbolic"], []
-    )  # our runtime, not torch's
+    # -Bsymbolic binds it to our CUDA runtime, not to torch's.
+    return _made("_hopper.so", ["c++", "-shared", *objects, libcuda(), "-Wl,-Bsymbolic"], [])
