@@ -12,6 +12,8 @@ from attnmask.positions import position_ids
 from attnmask.sdpa import scaled_dot_product_attention
 from attnmask.varlen import varlen_attention
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Mask",
     "RelativeBias",

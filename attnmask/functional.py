@@ -11,11 +11,9 @@ from attnmask.bias import Bias, RelativeBias, check_bias
 from attnmask.core import dispatch, ops, schema
 from attnmask.core.call import LSE, Call
 from attnmask.core.checks import check_options, check_qkv, check_sinks
-from attnmask.core.plan import Plan
 from attnmask.mask import Mask, plan_for_call
 from attnmask.mask.keywords import MaskKeywords, RuleKeywords, lists_rules
 
-_NO_PLAN: Any = (None,) * len(Plan._fields)
 _AnyMask = Mask | Tensor | None
 
 
@@ -137,29 +135,10 @@ def checked_call(
     dense, relative = (None, None) if bias is None else check_bias(bias, q, k)
     table, q_index, k_index = (None,) * 3 if relative is None else (relative.table, relative.q_index, relative.k_index)
     plan = plan_for_call(caller, mask, rules, q, k)
-    queries, keys, query_bits, key_bits, cells = _NO_PLAN if plan is None else plan
     # Drawn outside the op, which is then a pure function that checkpointing and CUDA graphs can replay.
     seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
-    return Call(
-        q=q,
-        k=k,
-        v=v,
-        bias=dense,
-        table=table,
-        sinks=sinks,
-        q_index=q_index,
-        k_index=k_index,
-        seed=seed,
-        queries=queries,
-        keys=keys,
-        query_bits=query_bits,
-        key_bits=key_bits,
-        cells=cells,
-        scale=scale,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        backend=backend,
-    )
+    # By position, in this one place: keywords would add a tenth to a call's host time.
+    return Call(q, k, v, dense, table, sinks, q_index, k_index, seed, *plan, scale, softcap, dropout_p, backend)
 
 
 def _attention_op(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnmask.core.library import tile_rows
+from attnmask.mask.keywords import given_rules
 from attnmask.mask.rules import check_rules
 
 
@@ -16,7 +17,8 @@ def position_ids(
     """
     if segment_ids is None and branch_ids is None:
         raise ValueError("position_ids needs segment_ids, branch_ids or both.")
-    rules = check_rules(segment_ids=segment_ids, branch_ids=branch_ids, pad_id=pad_id, causal=True)
+    keywords = {"segment_ids": segment_ids, "branch_ids": branch_ids, "pad_id": pad_id, "causal": True}
+    rules = check_rules(given_rules("position_ids", keywords))
     shape = (rules.batch, rules.kv_len)
     segments = torch.zeros(shape, device=rules.device) if segment_ids is None else tile_rows(segment_ids, rules.batch)
     segments = segments.long()

@@ -27,7 +27,7 @@ _TRAINING_AT = Call._fields.index("training")
 
 
 def _real_backward(*args: Any) -> list[Tensor]:
-    return passes.backward(Call(*args[:_ARGUMENTS]), Saved(*args[_ARGUMENTS:-1]), Needs(*args[-1]))
+    return passes.backward(Call._make(args[:_ARGUMENTS]), Saved._make(args[_ARGUMENTS:-1]), Needs._make(args[-1]))
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
@@ -55,7 +55,7 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
 
 forward_op: Any = define_opaque(
     f"_fwd({_CALL}) -> (Tensor, Tensor, Tensor)",
-    lambda *args: passes.forward(Call(*args)),
+    lambda *args: passes.forward(Call._make(args)),
     lambda *args: new_outputs(Call(*args)),
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )

@@ -59,7 +59,7 @@ def _with_tags(tokens: Tensor) -> Tensor:
 
 def _dense_plan_for_queries(plan: Plan, rows: Tensor) -> Plan:
     batch, heads, _, kv_len = plan.keys.shape
-    rules = check_rules(q_len=len(rows), kv_len=kv_len, device=rows.device)._replace(batch=batch)
+    rules = check_rules({"q_len": len(rows), "kv_len": kv_len, "device": rows.device})._replace(batch=batch)
     step = planning.queries_per_chunk(batch * heads * kv_len)
     every_key = torch.arange(kv_len, device=rows.device)
     return planning.plan_pairs((allowed_pairs(plan, chunk, every_key) for chunk in rows.split(step)), rules)

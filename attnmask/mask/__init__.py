@@ -17,6 +17,8 @@ from attnmask.mask.any_queries import AnyQueries
 from attnmask.mask.keywords import MaskKeywords, RuleKeywords, Window, given_rules, lists_rules
 from attnmask.mask.rules import as_flag, check_rules, common_batch, window_bounds
 
+_NO_PLAN = Plan._make(None for _ in Plan._fields)
+
 
 class Mask:
     """Which keys each query sees. `Mask(**rules)` plans it once, for any number of calls."""
@@ -25,7 +27,7 @@ class Mask:
     def __init__(self, **rules: Unpack[MaskKeywords]) -> None:
         """`q_len`, `kv_len` and `device` are needed only where no tensor tells. `q_len` defaults to `kv_len`."""
         given = given_rules("Mask", rules)
-        self._hold(planning.plan_rules(*check_rules(**given)), given.get("repeat_batch", False), False)
+        self._hold(planning.plan_rules(*check_rules(given)), given.get("repeat_batch", False), False)
 
     def _hold(self, plan: Iterable[Any], repeat_batch: bool, any_q_len: bool) -> None:
         self._plan, self._repeat_batch, self._any_q_len = Plan(*plan), repeat_batch, any_q_len
@@ -232,21 +234,20 @@ def plan_of(mask: Mask) -> Plan:
     return mask._plan
 
 
-def plan_for_call(
-    caller: str, mask: Mask | Tensor | None, rules: Mapping[str, Any], q: Tensor, k: Tensor
-) -> Plan | None:
-    """The plan of what a call gives as `mask` and as keywords, or None if they hide nothing."""
+def plan_for_call(caller: str, mask: Mask | Tensor | None, rules: Mapping[str, Any], q: Tensor, k: Tensor) -> Plan:
+    """The plan of what a call gives as `mask` and as keywords. With neither, all its fields are None."""
     rules = given_rules(caller, rules) if rules else rules
     if isinstance(mask, Mask):
         if rules:
             raise ValueError(f"A Mask is already planned, so {', '.join(rules)} cannot be added. Pass them to Mask().")
         return mask._plan_for(q, k)
     if mask is None and not rules:
-        return None
+        return _NO_PLAN
     sized: Any = {"q_len": q.shape[2], "kv_len": k.shape[2], "device": q.device, **rules}
     if mask is None:
-        plan = planning.plan_rules(*check_rules(**sized))
-        return Mask._from_plan(plan, rules.get("repeat_batch", False))._plan_for(q, k)
+        return Mask._from_plan(planning.plan_rules(*check_rules(sized)), rules.get("repeat_batch", False))._plan_for(
+            q, k
+        )
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a Mask or a bool tensor, got {type(mask).__name__}.")
     return Mask.from_dense(mask, **sized)._plan_for(q, k)
@@ -256,7 +257,7 @@ def _rules_beside_pairs(
     rules: dict[str, Any], batch: int, q_len: int, kv_len: int, device: torch.device | str | None
 ) -> Rules:
     """The further rules of a mask whose pairs have the given sizes."""
-    checked = check_rules(**{"q_len": q_len, "kv_len": kv_len, "device": device, **rules})
+    checked = check_rules({"q_len": q_len, "kv_len": kv_len, "device": device, **rules})
     if checked.kv_len != kv_len:
         raise key_length_error("mask", kv_len, checked.kv_len)
     if device is not None and torch.empty(0, device=device).device != torch.empty(0, device=checked.device).device:

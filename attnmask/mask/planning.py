@@ -32,7 +32,7 @@ def _ordinary_tensors(build: Callable[..., Any]) -> Callable[..., Any]:
 
 @_ordinary_tensors
 def _plan_rules(*args: Any) -> tuple[Tensor, Tensor]:
-    rules = Rules(*args)
+    rules = Rules._make(args)
     check_lengths(rules.q_len, rules.kv_len)
     queries, keys = rules.new_plan()
     if queries.numel() and keys.numel():

@@ -2,16 +2,16 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from attnmask.core.errors import key_length_error, require_tensor
 from attnmask.core.library import whole
 from attnmask.core.rules import Rules
-from attnmask.mask.keywords import MaskKeywords, Window
+from attnmask.mask.keywords import Window
 
 _INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 
@@ -19,21 +19,21 @@ _INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 PER_KEY = ("segment_ids", "key_mask", "block_starts", "branch_ids")
 
 
-def check_rules(**keywords: Unpack[MaskKeywords]) -> Rules:
-    """The names are taken to be right: see `given_rules`."""
+def check_rules(keywords: Mapping[str, Any]) -> Rules:
+    """Of the `MaskKeywords` that `given_rules` has let through."""
     get: Any = keywords.get
     segment_ids, q_segment_ids, pad_id = get("segment_ids"), get("q_segment_ids"), get("pad_id")
     q_offset, kv_lengths = get("q_offset"), get("kv_lengths")
     q_offsets = q_offset if isinstance(q_offset, Tensor) else None
     offset = None if q_offset is None or isinstance(q_offset, Tensor) else _q_offset(q_offset)
-    per_key = {name: whole(get(name)) for name in PER_KEY if get(name) is not None}
-    per_token = per_key | _given(q_segment_ids=q_segment_ids)
-    per_row = _given(kv_lengths=kv_lengths, q_offset=q_offsets)
+    per_key = {name: whole(keywords[name]) for name in PER_KEY if name in keywords}
+    per_token = per_key if q_segment_ids is None else per_key | {"q_segment_ids": whole(q_segment_ids)}
+    per_row = {}
+    for name, rule in (("kv_lengths", kv_lengths), ("q_offset", q_offsets)):
+        if rule is not None:
+            per_row[name] = _checked_per_row(name, whole(rule))
     for name, rule in per_token.items():
         _check_per_token(name, rule)
-    for name, rule in per_row.items():
-        _check_per_row(name, rule)
-    per_row = {name: rule if rule.dim() else rule[None] for name, rule in per_row.items()}
 
     if segment_ids is None and (pad_id is not None or q_segment_ids is not None):
         name = "q_segment_ids" if pad_id is None else "pad_id"
@@ -114,10 +114,6 @@ def common_batch(batches: dict[str, int], repeat_batch: bool) -> int:
     return batch
 
 
-def _given(**rules: Tensor | None) -> dict[str, Tensor]:
-    return {name: whole(rule) for name, rule in rules.items() if rule is not None}
-
-
 def _integer(name: str, value: int) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return value
@@ -154,12 +150,13 @@ def _check_per_token(name: str, rule: Tensor) -> None:
         raise TypeError(f"{name} must be bool or integer, got {rule.dtype}. {fix}")
 
 
-def _check_per_row(name: str, rule: Tensor) -> None:
+def _checked_per_row(name: str, rule: Tensor) -> Tensor:
     require_tensor(name, rule)
     if rule.dim() > 1:
         raise ValueError(f"{name} must be [batch], got shape {list(rule.shape)}. Pass one number for each row.")
     if rule.is_floating_point() or rule.is_complex() or rule.dtype == torch.bool:
         raise TypeError(f"{name} must be integer, got {rule.dtype}. Use .long().")
+    return rule if rule.dim() else rule[None]
 
 
 def _lengths(

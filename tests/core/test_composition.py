@@ -205,7 +205,7 @@ def test_opcheck_of_the_public_op_and_the_planner():
     torch.library.opcheck(torch.ops.attnmask.attention.default, (q, k, v), {"segment_ids": ids, "causal": True})
     halves = [x.detach().half().requires_grad_() for x in (q, k, v)]
     torch.library.opcheck(torch.ops.attnmask.attention.default, halves)
-    torch.library.opcheck(planning.plan_rules, check_rules(segment_ids=ids, causal=True))
+    torch.library.opcheck(planning.plan_rules, check_rules({"segment_ids": ids, "causal": True}))
 
 
 @pytest.mark.parametrize("interface", ["keywords", "dense", "op"])
