@@ -22,29 +22,37 @@ class Report:
 
 
 @contextmanager
-def agreement(group: dist.ProcessGroup) -> Iterator[Report]:
+def agreement(group: dist.ProcessGroup, q: object) -> Iterator[Report]:
     """A block, with no collective inside, that raises on all ranks if it fails on one or if their reports differ."""
-    report = Report()
+    report, device = Report(), _meeting_place(group, q)
     try:
         yield report
     except Exception as error:
-        _compare(group, Report(), f"{type(error).__name__}: {error}")
+        _compare(group, device, Report(), f"{type(error).__name__}: {error}")
         raise
-    _compare(group, report, None)
+    _compare(group, device, report, None)
 
 
-def _compare(group: dist.ProcessGroup, report: Report, failure: str | None) -> None:
+def _meeting_place(group: dist.ProcessGroup, q: object) -> torch.device:
+    """The CPU if the group can use it. Else q's GPU, which need not be the current one; but q may be the bad input."""
+    types = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if "cpu" in types:
+        return torch.device("cpu")
+    return q.device if isinstance(q, Tensor) and q.device.type in types else torch.device(types[0])
+
+
+def _compare(group: dist.ProcessGroup, device: torch.device, report: Report, failure: str | None) -> None:
     shared = {name: str(value) for name, value in report.shared.items()}
     digest = int.from_bytes(hashlib.blake2b(repr((failure, shared)).encode(), digest_size=7).digest(), "little")
-    devices = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    header = torch.tensor([digest, *report.lengths], device="cpu" if "cpu" in devices else devices[0])
+    header = torch.tensor([digest, *report.lengths], device=device)
     headers = header.new_empty((group.size(), len(header)))
     dist.all_gather(list(headers), header, group)
     digests, *report.all_lengths = headers.T.tolist()
     if len(set(digests)) == 1:
         return
     accounts: list = [None] * group.size()
-    dist.all_gather_object(accounts, (failure, shared), group)
+    with torch.accelerator.device_index(device.index):  # objects travel through the current device
+        dist.all_gather_object(accounts, (failure, shared), group)
     if failure is not None:
         return
     for rank, (other_failure, _) in enumerate(accounts):

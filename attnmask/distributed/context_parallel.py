@@ -55,7 +55,7 @@ def attention(
             "gather" gathers k and v, and deals out the queries so that causal work is balanced.
     """
     group = _process_group(group)
-    with agreement(group) as report:
+    with agreement(group, q) as report:
         q, k, v = _check_shards(q, k, v)
         strategy = _choose_strategy(strategy, q.shape[1], group.size())
         masked = mask is not None or bool(given_rules(_NAME, rules))
@@ -71,7 +71,7 @@ def attention(
     my_q, my_k, my_v = division.distribute(q, k, v)
 
     # The kernel's launch is inside: a backend may refuse, or run out of memory, on one rank alone.
-    with agreement(group) as report:
+    with agreement(group, q) as report:
         whole_q, whole_k, whole_v = _stand_in(q, q_lengths), _stand_in(k, kv_lengths), _stand_in(v, kv_lengths)
         try:
             call = checked_call(
