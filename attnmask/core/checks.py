@@ -68,7 +68,9 @@ def check_options(scale: float | None, softcap: float | None, dropout_p: float) 
 
 
 def _autocasting(q: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type)
+    # The quick test of all devices at once leaves out MPS.
+    maybe = torch._C._is_any_autocast_enabled() or q.is_mps
+    return maybe and not q.is_meta and torch.is_autocast_enabled(q.device.type)
 
 
 def check_logits(name: str, logits: Tensor, q: Tensor) -> None:
