@@ -47,6 +47,13 @@ class Driver:
     def stream(self, device: torch.device) -> int:
         return torch.cuda.current_stream(device).cuda_stream
 
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether a CUDA graph is being recorded, so that the host may not wait for the device. On ROCm too."""
+        if device.type != "cuda":
+            return False
+        with self.selecting(device):
+            return torch.cuda.is_current_stream_capturing()
+
     def has_extension(self, name: str) -> bool:
         # Only the package's own folder counts: an editable install's finder would offer another checkout's module.
         folders = importlib.import_module(name.rpartition(".")[0]).__path__

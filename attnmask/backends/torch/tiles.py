@@ -1,4 +1,8 @@
-"""Walks the tiles of the score matrix that hold an allowed pair."""
+"""Walks the tiles of the score matrix that hold an allowed pair.
+
+To know which those are, the host reads the plan. While a CUDA graph is recorded it may not, and each replay may bring
+another plan, so then every tile is visited and tested.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmask.core import gpu
 from attnmask.core.call import Call
 from attnmask.core.plan import HI, LO, SOLID, Plan, allowed_pairs
 
@@ -27,6 +32,7 @@ class Strip(NamedTuple):
     open_start: int  # every query sees every key from here
     open_end: int  # to here
     width: int
+    blind: bool  # the host may not read the plan
 
     @property
     def place(self) -> tuple[slice, slice, slice]:
@@ -36,7 +42,7 @@ class Strip(NamedTuple):
         if self.plan is None or self.open_start < self.open_end:
             return None
         dead = self.plan.queries[:, :, HI, self.queries, None] == 0
-        return dead if dead.any() else None
+        return dead if self.blind or dead.any() else None
 
 
 class Tile(NamedTuple):
@@ -52,7 +58,8 @@ def strips(call: Call) -> Iterator[Strip]:
     if not (batch and heads and q_len and kv_len):
         return
     budget = _TILE_ELEMENTS * min(torch.get_num_threads(), 16) if call.q.is_cpu else _TILE_ELEMENTS * 64
-    reach, moving = (kv_len, False) if plan is None else _character(plan)
+    blind = gpu.driver.is_capturing(call.q.device)
+    reach, moving = (kv_len, False) if plan is None or blind else _character(plan)
     if moving:  # a strip then visits about `height` keys more than its queries need, so short documents get low ones
         height = 64 if reach < 512 else 128 if reach < 2048 else 256
     else:
@@ -64,10 +71,10 @@ def strips(call: Call) -> Iterator[Strip]:
     for first_row in range(0, batch, together):
         rows = slice(first_row, min(batch, first_row + together))
         part = None if plan is None else _plan_rows(plan, rows)
-        ranges = [(0, kv_len, 0, kv_len)] * -(-q_len // height) if part is None else _ranges(part, height)
+        ranges = [(0, kv_len, 0, 0)] * -(-q_len // height) if part is None or blind else _ranges(part, height)
         for first, bounds in zip(range(0, q_len, height), ranges, strict=True):
             if bounds[0] < bounds[1]:
-                yield Strip(rows, slice(first, min(q_len, first + height)), part, *bounds, width)
+                yield Strip(rows, slice(first, min(q_len, first + height)), part, *bounds, width, blind)
 
 
 def _character(plan: Plan) -> tuple[int, bool]:
@@ -107,13 +114,16 @@ def tiles(strip: Strip, kv_heads: int) -> Iterator[Tile]:
 def _tested_tile(strip: Strip, plan: Plan, first: int, last: int, kv_heads: int) -> Tile | None:
     """Trimmed to the keys that are seen; None if none are."""
     records = plan.queries[..., strip.queries]
-    alike = plan.cells is None and torch.equal(records, records[..., :1].expand_as(records))  # as under a key mask
+    # Queries are alike under a key mask.
+    alike = not strip.blind and plan.cells is None and torch.equal(records, records[..., :1].expand_as(records))
     bounds = (strip.queries.start, strip.queries.start + 1 if alike else strip.queries.stop), (first, last)
     allowed = allowed_pairs(plan, *(torch.arange(*ends, device=plan.queries.device) for ends in bounds))
     seen = allowed.view(torch.uint8).amax(2)
     if seen.shape[1] > 1:
         seen = seen.unflatten(1, (kv_heads, -1)).amax(2)
     kept, unseen = slice(0, last - first), None
+    if strip.blind:
+        return Tile(slice(first, last), kept, allowed, seen[..., None] == 0)
     if not seen.all():
         if (kept := _extent(seen.amax((0, 1)))).start == kept.stop:
             return None
