@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from attnmask.bias import RelativeBias
+from attnmask.core.default_backend import use_backend
 from attnmask.functional import attention, explain
 from attnmask.integrations import disable, enable
 from attnmask.mask import Mask
@@ -24,6 +25,7 @@ __all__ = [
     "merge",
     "position_ids",
     "scaled_dot_product_attention",
+    "use_backend",
     "varlen_attention",
 ]
 

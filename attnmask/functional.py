@@ -11,6 +11,7 @@ from attnmask.bias import Bias, RelativeBias, check_bias
 from attnmask.core import dispatch, ops, schema
 from attnmask.core.call import LSE, Call
 from attnmask.core.checks import check_options, check_qkv, check_sinks
+from attnmask.core.default_backend import check_backend, default_to_keep
 from attnmask.mask import Mask, plan_for_call
 from attnmask.mask.keywords import MaskKeywords, RuleKeywords, lists_rules
 
@@ -128,8 +129,7 @@ def checked_call(
     q, k, v = check_qkv(q, k, v)
     if scale is not None or softcap is not None or dropout_p != 0:
         check_options(scale, softcap, dropout_p)
-    if backend is not None and backend not in dispatch.BACKENDS:
-        raise ValueError(f"backend must be one of {dispatch.BACKENDS} or None, got {backend!r}.")
+    backend = default_to_keep(q) if backend is None else check_backend(backend)
     if sinks is not None:
         check_sinks(sinks, q)
     dense, relative = (None, None) if bias is None else check_bias(bias, q, k)

@@ -1,3 +1,5 @@
+import importlib.metadata
+
 import pytest
 import torch
 import typer
@@ -17,7 +19,7 @@ def run_doctor(*arguments):
 
 @pytest.fixture
 def torch_only(monkeypatch):
-    monkeypatch.setattr(dispatch, "unavailable", lambda backend, device: None if backend == "torch" else "no card; buy")
+    monkeypatch.setattr(dispatch, "unavailable", lambda backend, device: None if backend == "torch" else "no GPU; buy")
     return lambda: run_doctor("--device", "cpu")
 
 
@@ -30,7 +32,7 @@ def test_a_healthy_machine(torch_only):
     result = torch_only()
     assert result.exit_code == 0
     assert f"torch {torch.__version__}" in result.output
-    assert "triton backend: unavailable: no card; buy" in result.output
+    assert "triton backend: unavailable: no GPU; buy" in result.output
     assert result.output.count("forward ok") == result.output.count("backward ok") == 6
 
 
@@ -101,6 +103,15 @@ def test_a_backend_that_does_not_load_fails(monkeypatch):
     result = run_doctor("--device", "cpu")
     assert result.exit_code == 1
     assert result.output.count("undefined symbol") == len(dispatch.BACKENDS)
+
+
+def test_what_an_interrupted_install_leaves(torch_only, monkeypatch, tmp_path):
+    for name in "other-1.0", "triton-0.0":
+        (tmp_path / f"{name}.dist-info").mkdir()
+    version = importlib.metadata.version("triton")
+    monkeypatch.syspath_prepend(tmp_path)
+    result = torch_only()
+    assert result.exit_code == 0 and f"triton {version}" in result.output
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])

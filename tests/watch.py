@@ -8,8 +8,6 @@ from unittest import mock
 import numpy as np
 import torch
 
-from attnmask.core import dispatch
-
 
 @contextlib.contextmanager
 def poisoned_allocations():
@@ -55,10 +53,3 @@ def quick_interpreter():
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
     ):
         yield
-
-
-def planning_with_triton():
-    """On a CPU too, where masks are otherwise planned with torch."""
-    from attnmask.triton_kernels import planner
-
-    return mock.patch.object(dispatch, "planner", lambda device: planner)

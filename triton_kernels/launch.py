@@ -1,10 +1,12 @@
 """Launches a kernel `(at, layout, config)`: its pointers, its run-time numbers and its compile-time ones.
 
 Triton's own launch path binds every argument on each call, and compiles anew when an integer becomes 1 or a multiple
-of 16. Here a kernel is compiled for stand-in values that it cannot specialise on, and then launched directly.
+of 16. Here a kernel is compiled for stand-in values that it cannot specialise on, and then launched directly,
+unless this Triton's private launcher takes other arguments than those that we know.
 """
 
 import functools
+import threading
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -55,6 +57,32 @@ class Strides(NamedTuple):
         return cls(batch, head, token, tl.constexpr(1) if column == 1 else column, *map(tl.constexpr, (unit, wide)))
 
 
+class _Watched:
+    """Stands in for a compiled kernel in its public launch, and notes what that hands to its private launcher."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._given: tuple[Any, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def run(self, *given: Any, **named: Any) -> None:
+        self._given = () if named else given
+        self._kernel.run(*given, **named)
+
+    def handles(self, before: tuple[Any, ...], after: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """What goes between those two, with no launch metadata and no hooks. None if they are not as we know them."""
+        handles = tuple(getattr(self._kernel, name, None) for name in ("function", "packed_metadata"))
+        hooks = tuple(getattr(triton.knobs.runtime, f"launch_{name}_hook", None) for name in ("enter", "exit"))
+        start, metadata_at = (*before, *handles), len(before) + len(handles)
+        known = self._given[:metadata_at] == start and self._given[metadata_at + 1 :] == (*hooks, *after)
+        return (*handles, None, None, None) if known else None
+
+
+_loading = threading.Lock()
+
+
 class Launch:
     """One kernel with everything fixed but the addresses. Their dtypes, and which are None, must not change."""
 
@@ -70,7 +98,8 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.layout, self.config = kernel, (programs, 1, 1), layout, config
         self.warps, self.stages, self.registers = warps, stages, registers
-        self._loaded: tuple[Any, ...] | None = None
+        self._direct: tuple[Any, ...] | None = None
+        self._compiled: Any = None  # its binary stays loaded for as long as this lives
 
     def __call__(self, at: Any, device: torch.device) -> None:
         if INTERPRETED:
@@ -78,17 +107,25 @@ class Launch:
         elif device.index != gpu.driver.current_index():
             with gpu.driver.selecting(device):
                 self(at, device)
+        elif self._direct is None:
+            self._launch_publicly(at, device)
         else:
-            run, handles, current_stream = self._loaded or self._load(at, device)
+            run, handles, current_stream = self._direct
             addresses = tuple([None if x is None else x.data_ptr() for x in at])
             run(*self.grid, current_stream(device.index), *handles, addresses, self.layout, self.config)
 
-    def _load(self, at: Any, device: torch.device) -> tuple[Any, ...]:
-        kernel = self.compile(at, gpu.gpu_of(device).shared_bytes)
-        self._compiled, run = kernel, kernel.run  # this loads the binary, which lives as long as `kernel` does
-        handles = kernel.function, kernel.packed_metadata, None, None, None  # no launch metadata and no hooks
-        self._loaded = run, handles, triton.runtime.driver.active.get_current_stream
-        return self._loaded
+    def _launch_publicly(self, at: Any, device: torch.device) -> None:
+        """The first launch, which shows whether this Triton calls its launcher as the direct path would."""
+        arguments = at, self.layout, self.config
+        with _loading:  # Triton shows a kernel as loaded before it has its function
+            if self._compiled is None:
+                self._compiled = self.compile(at, gpu.gpu_of(device).shared_bytes)
+            watched = _Watched(self._compiled)
+            launch = type(self._compiled).__getitem__(watched, self.grid)
+        launch(*arguments)
+        current_stream = triton.runtime.driver.active.get_current_stream
+        if (handles := watched.handles((*self.grid, current_stream(device.index)), arguments)) is not None:
+            self._direct = self._compiled.run, handles, current_stream
 
     def compile(self, at: Any, shared_bytes: int) -> Any:
         """With as many of the wanted pipeline stages as fit: a bias or a dense mask adds to each."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from attnmask import reference
 from attnmask.bias import RelativeBias
 from attnmask.core import dispatch
+from attnmask.core.default_backend import default_backend
 from attnmask.functional import attention
 from attnmask.mask import Mask
 
@@ -45,11 +46,12 @@ def doctor(
     Exits with 1 if a check fails. A backend that is unavailable is no failure.
     """
     where = _device(device)
-    versions = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
-    versions["torch"] = torch.__version__  # only this names the CUDA build
-    typer.echo(", ".join(f"{name} {versions.get(name, 'not installed')}" for name in ("attnmask", "torch", "triton")))
+    typer.echo(f"attnmask {_version('attnmask')}, torch {torch.__version__}, triton {_version('triton')}")
     typer.echo(f"Python {platform.python_version()} on {platform.platform()}")
     typer.echo(f"Device {where}: {_describe(where)}")
+
+    if (default := default_backend()) is not None:
+        typer.echo(f"Calls that name no backend use {default}, as ATTNMASK_BACKEND or use_backend says")
 
     typer.echo("\nplanner")
     failures = _run("rules, dense masks, offsets", partial(_check_planner, where))
@@ -68,6 +70,14 @@ def doctor(
     typer.echo("\nAll checks passed. In brackets: the error, where 100% is twice plain PyTorch's plus four ulps.")
 
 
+def _version(package: str) -> str:
+    """An interrupted install leaves a `*.dist-info` with no metadata in it, perhaps beside a whole one."""
+    for found in importlib.metadata.distributions(name=package):
+        if found.read_text("METADATA") or found.read_text("PKG-INFO"):
+            return found.version
+    return "not installed"
+
+
 def _device(name: str | None) -> torch.device:
     try:
         device = torch.zeros(1, device=name or torch.accelerator.current_accelerator(check_available=True)).device
@@ -82,8 +92,8 @@ def _describe(device: torch.device) -> str:
     build = f"torch built for CUDA {torch.version.cuda}" if torch.version.cuda else "torch built without CUDA"
     if device.type != "cuda":
         return f"{platform.machine()}; {build}, NVIDIA GPUs visible: {torch.cuda.device_count()}"
-    card = torch.cuda.get_device_properties(device)
-    return f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB; {build}"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB; {build}"
 
 
 def _run(label: str, check: Callable[[], Iterator[str]]) -> int:

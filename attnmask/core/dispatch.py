@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ import torch
 
 from attnmask.core import gpu
 from attnmask.core.call import Call
+from attnmask.core.default_backend import BACKENDS, default_backend
 
-BACKENDS = ("cuda", "triton", "torch")
+__all__ = ["BACKENDS", "Choice", "Refusal", "backend_for", "choose", "planner", "unavailable"]
+
 _MODULES = {"cuda": "attnmask.backends.cuda", "triton": "attnmask.triton_kernels", "torch": "attnmask.backends.torch"}
 
 # (backward, head size) for which the CUDA kernels have passed their tests on a GPU and beaten Triton there.
@@ -43,7 +46,17 @@ def unavailable(backend: str, device: torch.device) -> str | None:
     return _module(backend).unavailable(device)
 
 
-gpu.on_change.append(unavailable.cache_clear)
+@functools.cache
+def _say_why_it_is_slow(device: torch.device) -> None:
+    if gpu.driver.find(device) is not None and (reason := unavailable("triton", device)):
+        warnings.warn(
+            f"attnmask runs in PyTorch operations on {device}, which is many times slower than its Triton backend: "
+            f"{reason}. To accept that silently, call attnmask.use_backend('torch') or set ATTNMASK_BACKEND=torch.",
+            stacklevel=1,
+        )
+
+
+gpu.on_change += unavailable.cache_clear, _say_why_it_is_slow.cache_clear
 
 
 def _refusal(backend: str, call: Call, backward: bool) -> str | None:
@@ -51,11 +64,12 @@ def _refusal(backend: str, call: Call, backward: bool) -> str | None:
 
 
 def choose(call: Call, backward: bool) -> Choice:
-    if call.backend is not None:
-        if (reason := _refusal(call.backend, call, backward)) is not None:
+    if (named := call.backend or default_backend()) is not None:
+        if (reason := _refusal(named, call, backward)) is not None:
             which = "backward" if backward else "forward"
-            raise Refusal(f"backend={call.backend!r} cannot serve this {which} pass: {reason}.")
-        return Choice(call.backend, "it was asked for")
+            origin = " It is the default, from use_backend or ATTNMASK_BACKEND." if named == default_backend() else ""
+            raise Refusal(f"backend={named!r} cannot serve this {which} pass: {reason}.{origin}")
+        return Choice(named, "it was asked for")
     if gpu.driver.find(call.q.device) is None:
         return Choice("torch", "the tensors are not on an NVIDIA GPU")
     reason = "it is not yet verified and measured on a GPU for this pass and head size"
@@ -67,10 +81,14 @@ def choose(call: Call, backward: bool) -> Choice:
 
 
 def planner(device: torch.device) -> ModuleType:
-    on_gpu = gpu.driver.find(device) is not None and unavailable("triton", device) is None
-    return _module("triton" if on_gpu else "torch", ".planner")
+    """Every backend reads either planner's plans, so a mask may be planned on the CPU whatever the default."""
+    named = default_backend()
+    wanted = named == "triton" or (named != "torch" and gpu.driver.find(device) is not None)
+    return _module("triton" if wanted and unavailable("triton", device) is None else "torch", ".planner")
 
 
 def backend_for(call: Call, backward: bool) -> ModuleType:
     backend = choose(call, backward).backend
+    if backend == "torch" and not (call.backend or default_backend()):
+        _say_why_it_is_slow(call.q.device)
     return _module(backend if call.q.numel() and call.k.numel() else "torch")  # no kernel is launched on an empty grid

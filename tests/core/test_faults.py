@@ -369,11 +369,9 @@ def test_bad_values_stay_within_bounds(triton_backend, monkeypatch):
 
 
 def test_falling_and_overrunning_offsets_have_a_meaning(triton_backend, monkeypatch):
-    from tests.watch import planning_with_triton
-
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # where the host can tell, it raises
     bad, meant = (torch.tensor(x, device=triton_backend.device) for x in ([-5, 9, 4, 15, 99], [0, 9, 9, 15, 20]))
-    with planning_with_triton():
+    with attnmask.use_backend("triton"):
         masks = [Mask.from_cu_seqlens(offsets, offsets, 20, 20, causal=True) for offsets in (bad, meant)]
     assert all(torch.equal(a, b) for a, b in zip(*(mask.plan for mask in masks), strict=True))
 

@@ -1,23 +1,18 @@
 """Both planners keep every promise that `attnmask.core.plan` makes to the kernels."""
 
-import contextlib
-
 import pytest
 import torch
 
-from attnmask import Mask, position_ids, reference
+from attnmask import Mask, position_ids, reference, use_backend
 from attnmask.core.plan import ALT, CELL_ALL, CELL_ANY, DEAD, HI, LO, SOLID, TAG, WORD
 from tests.cases import on_device, random_ids, random_pairs, random_rules, random_sizes, seeds
-from tests.watch import planning_with_triton, poisoned_allocations
+from tests.watch import poisoned_allocations
 
 
 @pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.triton)])
 def device(request):
     """A device on which masks are planned by that planner."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(poisoned_allocations())
-        if request.param == "triton":
-            stack.enter_context(planning_with_triton())
+    with poisoned_allocations(), use_backend(request.param):
         yield request.getfixturevalue("triton_backend").device if request.param == "triton" else torch.device("cpu")
 
 
