@@ -16,6 +16,8 @@ import attnmask
 
 BATCH, LENGTH, WIDTH, HEADS, LAYERS, BYTES = 4, 500, 64, 2, 2, 256
 PAD, IGNORE = 0, -100
+# How far the two losses may part. In bf16, both models run under autocast.
+TOLERANCES = {"fp32": 1e-4, "bf16": 2e-3}
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -77,34 +79,40 @@ def next_batch(rows):
     return torch.tensor([next(rows) for _ in range(BATCH)], device=device).unbind(1)
 
 
-def train_step(model, optimizer, batch, attend):
-    loss = model(*batch, attend)
+def loss_of(model, batch, attend, dtype):
+    with torch.autocast(device, torch.bfloat16, enabled=dtype == "bf16"):
+        return model(*batch, attend)
+
+
+def train_step(model, optimizer, batch, attend, dtype):
+    loss = loss_of(model, batch, attend, dtype)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
 
 
-def main(steps):
+def main(steps, dtype):
     torch.manual_seed(0)
     model = LanguageModel().to(device)
     twin = copy.deepcopy(model)
     optimizer, twin_optimizer = (torch.optim.AdamW(each.parameters(), lr=3e-3) for each in (model, twin))
     rows = packed_rows()
     probe = next_batch(rows)
-    before = model(*probe, with_attnmask).item()
+    before = loss_of(model, probe, with_attnmask, dtype).item()
 
-    print(f"{steps} steps of {BATCH} x {LENGTH} packed tokens on {device}\nstep  attnmask      SDPA")
+    print(f"{steps} steps of {BATCH} x {LENGTH} packed tokens in {dtype} on {device}\nstep  attnmask      SDPA")
     for step in range(1, steps + 1):
         batch = next_batch(rows)
-        loss = train_step(model, optimizer, batch, with_attnmask)
-        twin_loss = train_step(twin, twin_optimizer, batch, with_sdpa)
+        loss = train_step(model, optimizer, batch, with_attnmask, dtype)
+        twin_loss = train_step(twin, twin_optimizer, batch, with_sdpa, dtype)
         if step in (1, steps) or step % 10 == 0:
             print(f"{step:4}  {loss:8.5f}  {twin_loss:8.5f}", flush=True)
         if step <= 100:  # in a long run, rounding alone parts any two models
-            assert abs(loss - twin_loss) < 1e-4, f"step {step}: attnmask gives {loss} but SDPA gives {twin_loss}"
+            matches = abs(loss - twin_loss) < TOLERANCES[dtype]
+            assert matches, f"step {step}: attnmask gives {loss} but SDPA gives {twin_loss}"
 
-    after = model(*probe, with_attnmask).item()
+    after = loss_of(model, probe, with_attnmask, dtype).item()
     assert after < before, f"the loss went from {before} to {after}"
     print(f"The loss matches masked SDPA's, and on a fixed batch it fell from {before:.2f} to {after:.2f}.")
 
@@ -112,6 +120,7 @@ def main(steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=50, help="optimizer steps (default: %(default)s)")
-    if (steps := parser.parse_args().steps) < 1:
-        parser.error(f"--steps must be 1 or more, got {steps}")
-    main(steps)
+    parser.add_argument("--dtype", choices=TOLERANCES, default="fp32", help="(default: %(default)s)")
+    if (options := parser.parse_args()).steps < 1:
+        parser.error(f"--steps must be 1 or more, got {options.steps}")
+    main(options.steps, options.dtype)

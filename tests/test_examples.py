@@ -29,12 +29,13 @@ def test_train_packed(run, arguments):
     assert "matches masked SDPA's" in run("train_packed.py", *arguments)
 
 
-def test_train_packed_notices_attention_across_documents(run, monkeypatch):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_train_packed_notices_attention_across_documents(run, monkeypatch, dtype):
     monkeypatch.setattr(
         torch.ops.attnmask, "attention", functools.partial(_without_segments, torch.ops.attnmask.attention)
     )
     with pytest.raises(AssertionError, match="but SDPA gives"):
-        run("train_packed.py", "--steps", "8")
+        run("train_packed.py", "--steps", "5", "--dtype", dtype)
 
 
 def _without_segments(attention, q, k, v, **rules):

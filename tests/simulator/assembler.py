@@ -33,7 +33,7 @@ def _triton_report(ptx: str) -> str:
     backend = CUDABackend(triton.runtime.driver.active.get_current_target())
     with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as printed:
         triton.knobs.nvidia.dump_ptxas_log = True
-        backend.assemble(ptx, {}, backend.parse_options({}), backend.target.arch)
+        backend.assemble(ptx, {}, backend.parse_options({"enable_fp_fusion": True}), backend.target.arch)
     return printed.getvalue()
 
 
