@@ -113,6 +113,7 @@ struct Block {
   std::vector<std::function<void()>> in_flight;   // TMA loads and tcgen05 work, which finish in any order
   std::deque<std::function<void()>> tensor_work;  // the latter's, in order
   std::vector<uint32_t> tensor_memory;            // 128 lanes of 512 columns
+  int turns_per_landing;                          // of what is in flight, on average, while some warp can go on
   int tensor_columns;                             // allocated
 
   char* shared(uint32_t address, int bytes);

@@ -31,6 +31,7 @@ void start(Block& block, Launch& launch, uint64_t number) {
   block.barriers = {};
   block.mbarriers.clear();
   block.tensor_columns = 0;
+  block.turns_per_landing = launch.random() % 2 ? 4 : 1024;  // late landings show a missing wait
   block.warps.resize((threads + 31) / 32);
   for (int index = 0; Warp& warp : block.warps) {
     const Lanes lanes = ~0u >> std::max(0, 32 * (index + 1) - threads);
@@ -105,7 +106,7 @@ void land_one_copy(Block& block) {
 // Returns whether the block is still running.
 bool take_turn(Block& block) {
   auto& random = block.launch->random;
-  if (!block.in_flight.empty() && random() % 4 == 0) land_one_copy(block);
+  if (!block.in_flight.empty() && random() % block.turns_per_landing == 0) land_one_copy(block);
   const size_t first = random(), count = block.warps.size();
   for (size_t i = 0; i < count; ++i)
     if (take_turn(block.warps[(first + i) % count])) return true;
