@@ -1,6 +1,8 @@
 """The `attnmask bench` command."""
 
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +57,9 @@ def bench(
     limit: Annotated[
         float | None, _option(_RUN, f"Seconds to check a workload in. By default {_DEFAULT_LIMIT_S}.", min=1)
     ] = None,
+    seconds: Annotated[
+        float | None, _option(_RUN, "End by then, having timed what was checked in the first 60%.", min=1)
+    ] = None,
     details: Annotated[bool, _option(_REPORT, "Show every contender; so does a single workload.", "--details")] = False,
     ours: Annotated[str, _option(_REPORT, f"The contender to score. By default {OURS}.", metavar="NAME")] = OURS,
     against: Annotated[str | None, _option(_REPORT, "Score against just these.", metavar="A,B*")] = None,
@@ -69,7 +74,7 @@ def bench(
 
     Exits with 1 if attnmask itself fails or is wrong. A peer's failure is reported as a result.
     """
-    console = Console()
+    console, deadline = Console(), time.monotonic() + (seconds or math.inf)
     if list_:
         _list(console)
         return
@@ -84,15 +89,16 @@ def bench(
             raise ValueError(f"--ours must name one contender of {', '.join(race.NAMES)}, got {ours!r}.")
         race.check_contenders([*comparison.against, *field.only, *field.skip])
         if load:
-            if any((shape, own, feature, *field, forward_only, full, cpu, seed, jobs is not None, limit)):
+            if any((shape, own, feature, *field, forward_only, full, cpu, seed, jobs is not None, limit, seconds)):
                 raise ValueError("--load reports saved runs, so it takes only workloads and the report's options.")
             report = Report.load(load).restricted(workloads or ["*"])
         else:
-            if limit and jobs == 0:
-                raise ValueError("--limit stops a workload's process, so it needs --jobs 1 or more.")
+            if (limit or seconds) and jobs == 0:
+                option = "--limit" if limit else "--seconds"
+                raise ValueError(f"{option} stops a workload's process, so it needs --jobs 1 or more.")
             device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
             if jobs is None:
-                jobs = (os.cpu_count() or 1) if device.type == "cuda" else 1 if limit else 0
+                jobs = (os.cpu_count() or 1) if device.type == "cuda" else 1 if limit or seconds else 0
             named = workloads or ([] if shape else suites.QUICK if quick else ["main"])
             entries = suites.select(named) | _own_shapes(shape or [], own, device)
             entries = dict(suites.with_features(name, entry, feature or []) for name, entry in entries.items())
@@ -101,7 +107,7 @@ def bench(
         raise typer.BadParameter(str(error)) from error
 
     if work:
-        _run(report, work, jobs or 0, limit or _DEFAULT_LIMIT_S, json)
+        _run(report, work, jobs or 0, limit or _DEFAULT_LIMIT_S, deadline, json)
     if json:
         report.save(json)
     for part in tables.render(report, comparison, details or len(report.workloads) == 1):
@@ -137,13 +143,15 @@ def _own_shapes(shapes: Sequence[str], options: dict[str, Any], device: torch.de
     return {f"{options['mask']}:{x}{detail}": Entry("custom", custom.workload(x, **options)) for x in shapes}
 
 
-def _run(report: Report, work: Sequence[Job], processes: int, limit_s: float, json: Path | None) -> None:
+def _run(
+    report: Report, work: Sequence[Job], processes: int, limit_s: float, deadline: float, json: Path | None
+) -> None:
     left = Counter({job.name: len(job.steps) for job in work})
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     # In the process that is being timed, a thread that redraws would take the interpreter away from it.
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=processes > 0) as progress:
         task = progress.add_task("Checking and compiling", total=left.total())
-        for result in race.results(work, processes, limit_s):
+        for result in race.results(work, processes, limit_s, deadline):
             if (result.phase, result.status) != ("mask", "unsupported"):
                 report.results.append(result)
             left[result.workload] -= 1

@@ -1,5 +1,6 @@
 """A process for each workload: they compile side by side, are timed one at a time, and survive a crash or a hang."""
 
+import math
 import multiprocessing
 import os
 import time
@@ -10,6 +11,9 @@ from multiprocessing.connection import Connection, wait
 from attnmask.bench import runner
 from attnmask.bench.results import Result
 from attnmask.bench.runner import Checked, Job, Step
+
+# Shares of the time allowed. By the first, checking ends; by the second, so does checking again after a restart.
+_CHECKS, _RECHECKS = 0.6, 0.8
 
 
 def _serve(job: Job, parent: Connection) -> None:
@@ -24,6 +28,8 @@ class _Worker:
     def __init__(self, job: Job, limit_s: float) -> None:
         self.job, self.limit_s = job, limit_s
         self.left = list(job.steps)
+        self.begun: set[Step] = set()
+        self.cut_short = self.checked = False
         self.start()
 
     def start(self) -> None:
@@ -57,15 +63,28 @@ class _Worker:
             return [event]
         if isinstance(event, Step):
             self.step = event
+            self.begun.add(event)
         elif isinstance(event, Checked):
-            self.paused = True
+            self.paused = self.checked = True
         elif time.monotonic() > self.deadline:
             return self._give_up(f"still running at the limit of {self.limit_s:g} s")
         return []
 
+    def keep_to(self, used: float) -> list[Result]:
+        """Gives up as much as it must, once this share of the time allowed has passed."""
+        reason = "there was no time left for it"
+        if used > (1 if self.checked else _RECHECKS):
+            return self._drop(self.left, reason)
+        if used > _CHECKS and not (self.checked or self.cut_short):
+            self.cut_short = True
+            return self._drop([x for x in self.left if x not in self.begun or x == self.step], reason)
+        return []
+
     def _give_up(self, reason: str) -> list[Result]:
+        return self._drop([step for step in self.left if self._depends_on_current(step)], reason)
+
+    def _drop(self, lost: list[Step], reason: str) -> list[Result]:
         self.stop()
-        lost = [step for step in self.left if self._depends_on_current(step)]
         self.left = [step for step in self.left if step not in lost]
         if self.left:
             self.start()
@@ -76,10 +95,15 @@ class _Worker:
         return current in (None, step) or current == Step(step.contender, "forward")
 
 
-def run_side_by_side(jobs: Sequence[Job], limit_s: float) -> Iterator[Result]:
-    workers = [_Worker(job, limit_s) for job in jobs]
+def run_side_by_side(jobs: Sequence[Job], limit_s: float, allowed_s: float = math.inf) -> Iterator[Result]:
+    """A process that starts again has `limit_s` again, but all of them together have only `allowed_s`."""
+    began, workers = time.monotonic(), [_Worker(job, limit_s) for job in jobs]
     try:
         while active := [worker for worker in workers if worker.left]:
+            used = (time.monotonic() - began) / allowed_s if allowed_s > 0 else math.inf
+            if lost := [result for worker in active for result in worker.keep_to(used)]:
+                yield from lost
+                continue
             running = [worker for worker in active if not worker.paused]
             if not running:
                 active[0].resume()

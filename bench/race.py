@@ -1,7 +1,8 @@
 """From the chosen workloads to jobs, and from jobs to results."""
 
-import importlib.metadata
+import math
 import platform
+import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from attnmask.bench import contenders, models, pool, runner, timing
 from attnmask.bench.results import Report, Result, matches
 from attnmask.bench.runner import Job, Step
 from attnmask.bench.suites import Entry
+from attnmask.core.installed import version_of
 
 _PACKAGES = ("attnmask", "triton", "flash-attn-3", "fa3-fwd", "flash-attn-4", "transformers", "timm")
 NAMES = tuple(contenders.CONTENDERS | models.CONTENDERS)
@@ -75,22 +77,20 @@ def prepare(
     return report, jobs
 
 
-def results(jobs: Sequence[Job], processes: int, limit_s: float) -> Iterator[Result]:
-    """With 0 processes, everything runs in this one."""
+def results(jobs: Sequence[Job], processes: int, limit_s: float, deadline: float = math.inf) -> Iterator[Result]:
+    """With 0 processes, everything runs in this one. The deadline is by `time.monotonic`."""
     if processes == 0:
         yield from (event for job in jobs for event in runner.run(job) if isinstance(event, Result))
         return
     # A whole model needs much of the GPU's memory and compiles little, so it runs alone.
     alone = [[job] for job in jobs if isinstance(job.workload, models.Model)]
     shared = [job for job in jobs if not isinstance(job.workload, models.Model)]
-    for wave in [shared[first : first + processes] for first in range(0, len(shared), processes)] + alone:
-        yield from pool.run_side_by_side(wave, limit_s)
+    waves = [shared[first : first + processes] for first in range(0, len(shared), processes)] + alone
+    for done, wave in enumerate(waves):
+        yield from pool.run_side_by_side(wave, limit_s, (deadline - time.monotonic()) / (len(waves) - done))
 
 
 def _machine(device: torch.device, ceilings: timing.Ceilings) -> dict[str, Any]:
-    installed = {
-        package.name.lower().replace("_", "-"): package.version for package in importlib.metadata.distributions()
-    }
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
@@ -101,7 +101,7 @@ def _machine(device: torch.device, ceilings: timing.Ceilings) -> dict[str, Any]:
     return {
         "device": name,
         "gpu": device.type == "cuda",
-        "versions": versions | {package: installed[package] for package in _PACKAGES if package in installed},
+        "versions": versions | {package: version for package in _PACKAGES if (version := version_of(package))},
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         **ceilings._asdict(),
     }

@@ -1,5 +1,6 @@
 """Contenders that take `cu_seqlens`: the FlashAttention family. Offsets are built off the clock."""
 
+import contextlib
 import importlib
 from collections.abc import Callable
 from functools import partial
@@ -91,6 +92,11 @@ def _has_whole_rows(p: Problem) -> bool:
     return set(p.rules) <= {"causal", "window"}
 
 
+def _splits(p: Problem) -> int:
+    """0 lets the library choose how to split the keys, which it needs against a cache."""
+    return 1 if p.workload.train else 0
+
+
 def fa2(p: Problem) -> Attend:
     """The copy inside torch."""
     causal, at = _options(p, "softcap", "sinks")["causal"], layout(p)
@@ -104,8 +110,7 @@ def fa2(p: Problem) -> Attend:
 def fa3(module: str, has_backward: bool, p: Problem) -> Attend:
     options, at = _options(p, "dropout_p", "sinks"), layout(p)
     library = importlib.import_module(module)
-    # 0 lets the library split the keys, which it needs against a cache.
-    options |= {"window_size": p.rules.get("window", (-1, -1)), "num_splits": 1 if p.workload.train else 0}
+    options |= {"window_size": p.rules.get("window", (-1, -1)), "num_splits": _splits(p)}
     if _has_whole_rows(p):
         return _on_rows(lambda q, k, v, sinks: library.flash_attn_func(q, k, v, **options), has_backward)
     run = partial(library.flash_attn_varlen_func, seqused_k=at.used, **options)
@@ -113,7 +118,16 @@ def fa3(module: str, has_backward: bool, p: Problem) -> Attend:
 
 
 def fa4(p: Problem) -> Attend:
-    options, at = _options(p, "dropout_p"), layout(p)
+    if _splits(p) == 0:
+        attend = _fa4(p, 0)
+        with contextlib.suppress(AssertionError, NotImplementedError):  # one that cannot split here is still a peer
+            attend.call(*p.inputs)
+            return attend
+    return _fa4(p, 1)
+
+
+def _fa4(p: Problem, splits: int) -> Attend:
+    options, at = _options(p, "dropout_p") | {"num_splits": splits}, layout(p)
     library = importlib.import_module("flash_attn.cute")
     options["window_size"] = p.rules.get("window", (None, None))
     if _has_whole_rows(p):

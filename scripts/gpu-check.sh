@@ -6,11 +6,12 @@ usage() {
   cat <<'END'
 Usage: scripts/gpu-check.sh [OPTION]... [PART]...
 
-Parts, by default "build tests bench":
+Parts, by default "build doctor bench tests", which is the most telling work first:
   build     Compile the CUDA extension in place. Needs nvcc, CMake, ninja, pybind11 and CUTLASS_INCLUDE_DIR.
+  doctor    `attnmask doctor`: a short check of each backend.
+  bench     The main workloads and three more: against the peers that need no compiling, then fa4, plain and flex.
   tests     tests/core and tests/cuda, on all cores.
   sanitize  `attnmask doctor` under compute-sanitizer's memcheck and racecheck.
-  bench     The main workloads and three more, against every installed peer but flex-tuned.
   tuned     flex-tuned on the same workloads. It compiles for minutes, so give it a run of its own.
   untuned, features, extra, models
             That suite of `attnmask bench`.
@@ -18,13 +19,13 @@ Parts, by default "build tests bench":
 Options:
   --out DIR           For logs, JSON and the report. By default a new folder under results/.
                       The report joins all the JSON files there, so several runs can share one.
-  --seconds N         The limit for all parts together. By default 470.
+  --seconds N         The one deadline, for all parts together. By default 470.
   --tests 'ARGS'      pytest's arguments, in place of "tests/core tests/cuda".
   --workloads 'ARGS'  The workloads of bench and tuned.
   --skip 'A,B*'       Contenders to leave out.
   --python PATH       By default python.
 
-Exits with 1 if a part fails or runs out of time.
+Logs and JSON are written as results come. Exits with 1 if a part fails or runs out of time.
 END
 }
 
@@ -37,7 +38,7 @@ tests="tests/core tests/cuda"
 workloads="main shared-prefix cache-30k pack-32k"
 while (($#)); do
   case $1 in
-    build | tests | sanitize | bench | tuned | untuned | features | extra | models) parts+=("$1") ;;
+    build | doctor | tests | sanitize | bench | tuned | untuned | features | extra | models) parts+=("$1") ;;
     --out | --seconds | --tests | --workloads | --skip | --python)
       (($# > 1)) || die "$1 needs a value"
       printf -v "${1#--}" %s "$2"
@@ -47,7 +48,7 @@ while (($#)); do
   esac
   shift
 done
-((${#parts[@]})) || parts=(build tests bench)
+((${#parts[@]})) || parts=(build doctor bench tests)
 [[ $seconds =~ ^[1-9][0-9]*$ ]] || die "--seconds takes a whole number, got $seconds"
 interpreter=$(command -v "$python") || die "there is no $python"
 python=$(realpath --no-symlinks "$interpreter")
@@ -58,7 +59,7 @@ cd "$root" || exit 2
 cores=$(env -u OMP_NUM_THREADS nproc)
 export OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 COLUMNS=100
 export FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED=1  # so that a restarted workload does not compile it again
-report_s=20 status=0 summary=() running=""
+start_s=12 report_s=20 status=0 summary=() running=""
 # timeout has its own process group, which the terminal's signals do not reach.
 trap '[[ -n $running ]] && kill "$running"; exit 130' INT TERM
 
@@ -90,12 +91,35 @@ step() {
 # share LIMIT: a part keeps to its limit only where later parts need the time.
 share() { ((index + 1 < ${#parts[@]})) && echo "$1" || echo "$seconds"; }
 
-# bench NAME ARGUMENT...: all workloads compile at once, for at most half of the time, and are then timed in turn.
+# bench NAME SECONDS ARGUMENT...: the benchmark keeps to its time itself, and so ends with what it could measure.
 bench() {
-  local name=$1 time=$(($(left) / (${#parts[@]} - index)))
-  shift
-  step "$name" "$time" "$python" -m attnmask bench "$@" --jobs $((cores * 3 / 2)) --limit $((time / 2 + 1)) \
-    --json "$out/$name.json"
+  local name=$1 time=$2
+  shift 2
+  step "$name" "$time" "$python" -m attnmask bench "$@" --jobs $((cores * 3 / 2)) \
+    --seconds $((time > start_s ? time - start_s : 1)) --json "$out/$name.json"
+}
+
+# turn: the seconds for a benchmark's part. The tests get what they leave, which is at least a quarter.
+turn() {
+  local benchmarks=0 percent=100 later
+  for later in "${parts[@]:index}"; do
+    case $later in
+      build | doctor | tests | sanitize) percent=75 ;;
+      *) ((++benchmarks)) ;;
+    esac
+  done
+  echo $(($(left) * percent / 100 / benchmarks))
+}
+
+# compiling_peers: those of them that --skip leaves, with commas between.
+compiling_peers() {
+  local peer pattern kept="" patterns
+  IFS=, read -ra patterns <<<"$skip"
+  for peer in fa4 plain flex; do
+    for pattern in "${patterns[@]}"; do [[ $peer == $pattern ]] && continue 2; done
+    kept+=,$peer
+  done
+  echo "${kept#,}"
 }
 
 read -ra tests <<<"$tests"
@@ -106,6 +130,7 @@ for index in "${!parts[@]}"; do
   part=${parts[index]}
   case $part in
     build) step build "$(share 100)" env ATTNMASK_CUDA=1 "$python" setup.py build_ext --inplace ;;
+    doctor) step doctor "$(share 60)" "$python" -m attnmask doctor ;;
     tests)
       step tests "$(share 130)" "$python" -m pytest -v -n "$cores" --junitxml "$out/tests.xml" "${tests[@]}"
       tail -n 1 "$out/tests.log" ;;
@@ -115,9 +140,13 @@ for index in "${!parts[@]}"; do
         step "$tool" "$(share 100)" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
           compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m attnmask doctor
       done ;;
-    tuned) bench tuned "${workloads[@]}" --only flex-tuned ;;
-    bench) bench bench "${workloads[@]}" --skip "flex-tuned${skip:+,$skip}" ;;
-    *) bench "$part" "$part" --skip "flex-tuned${skip:+,$skip}" ;;
+    tuned) bench tuned "$(turn)" "${workloads[@]}" --only flex-tuned ;;
+    bench)
+      bench bench $(($(turn) / 2)) "${workloads[@]}" --skip "fa4,plain,flex*${skip:+,$skip}"
+      if [[ -n $(compiling_peers) ]]; then
+        bench peers "$(turn)" "${workloads[@]}" --only "$(compiling_peers)"
+      fi ;;
+    *) bench "$part" "$(turn)" "$part" --skip "flex-tuned${skip:+,$skip}" ;;
   esac
 done
 

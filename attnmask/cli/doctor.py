@@ -1,6 +1,5 @@
 """`attnmask doctor`: which backends work on this machine, and whether their results are right on it."""
 
-import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +13,7 @@ from attnmask import reference
 from attnmask.bias import RelativeBias
 from attnmask.core import dispatch
 from attnmask.core.default_backend import default_backend
+from attnmask.core.installed import version_of
 from attnmask.functional import attention
 from attnmask.mask import Mask
 
@@ -46,7 +46,8 @@ def doctor(
     Exits with 1 if a check fails. A backend that is unavailable is no failure.
     """
     where = _device(device)
-    typer.echo(f"attnmask {_version('attnmask')}, torch {torch.__version__}, triton {_version('triton')}")
+    ours, triton = (version_of(package) or "not installed" for package in ("attnmask", "triton"))
+    typer.echo(f"attnmask {ours}, torch {torch.__version__}, triton {triton}")
     typer.echo(f"Python {platform.python_version()} on {platform.platform()}")
     typer.echo(f"Device {where}: {_describe(where)}")
 
@@ -68,14 +69,6 @@ def doctor(
         typer.echo(f"\nChecks that failed: {failures}. Pass a backend= that passed, and report this output.")
         raise typer.Exit(1)
     typer.echo("\nAll checks passed. In brackets: the error, where 100% is twice plain PyTorch's plus four ulps.")
-
-
-def _version(package: str) -> str:
-    """An interrupted install leaves a `*.dist-info` with no metadata in it, perhaps beside a whole one."""
-    for found in importlib.metadata.distributions(name=package):
-        if found.read_text("METADATA") or found.read_text("PKG-INFO"):
-            return found.version
-    return "not installed"
 
 
 def _device(name: str | None) -> torch.device:

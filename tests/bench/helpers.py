@@ -73,3 +73,8 @@ def exits(p):
 
 def hangs(p):
     time.sleep(600)
+
+
+def signals_and_hangs(path, p):
+    path.touch()
+    hangs(p)

@@ -108,6 +108,20 @@ def test_flash_peers_get_the_same_problem(peer, name, flash_stand_ins):
     assert statuses(w, CONTENDERS[peer]) == expected[: 1 + w.train]
 
 
+@pytest.mark.parametrize("can_split", [True, False])
+def test_fa4_chooses_its_own_splits_where_it_can(flash_stand_ins, monkeypatch, can_split):
+    asked = []
+
+    def kernel(*arguments, num_splits=1, **options):
+        assert can_split or num_splits == 1
+        asked.append(num_splits)
+        return flash_varlen(*arguments, **options), None
+
+    monkeypatch.setattr(sys.modules["flash_attn.cute"], "flash_attn_varlen_func", kernel)
+    assert statuses(replace(KINDS["cache"], dtype="bf16"), CONTENDERS["fa4"]) == ["ok"]
+    assert set(asked) == {0 if can_split else 1}
+
+
 def test_varlen_peers_run_the_unshared_batch(flash_stand_ins):
     p = replace(PACKED, batch=1, q_len=440, kv_len=440, mask=KINDS["shared-prefix"].mask, dtype="bf16").arena(CPU)
     assert p.trial(CONTENDERS["fa3"](p), "forward").call().shape[2] == 8 * (200 + 30)

@@ -1,5 +1,6 @@
 """Checks catch planted faults, and a fault costs no other contender its result."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -147,3 +148,21 @@ def test_a_hang_is_stopped_and_workloads_are_timed_in_turn():
     results = list(pool.run_side_by_side(jobs, limit_s=40))
     assert [(r.workload, r.status) for r in results] == [("a", "failed")] * 3 + [("a", "ok")] * 3 + [("b", "ok")] * 3
     assert "limit of 40 s" in results[0].reason
+
+
+@pytest.mark.parametrize(("used", "first"), [(0.7, "ok"), (1.1, "failed")])
+def test_one_deadline_bounds_every_restart(monkeypatch, tmp_path, used, first):
+    """The clock stands still until a contender hangs, and then shows that share of the time used."""
+    hanging = tmp_path / "hanging"
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: 100 * used * worker_hangs()))
+    polls = itertools.count()
+
+    def worker_hangs():
+        return hanging.exists() and next(polls) > 8  # by when the pool has read all that came before
+
+    hang = partial(helpers.signals_and_hangs, hanging)
+    made = job(PACKED, {"first": ours.planned, "hang": hang, "next hang": helpers.hangs})
+    results = list(pool.run_side_by_side([made], limit_s=600, allowed_s=100))
+    assert sorted((r.contender, r.phase) for r in results) == sorted(made.steps)
+    assert {(r.contender, r.status) for r in results} == {("first", first), ("hang", "failed"), ("next hang", "failed")}
+    assert all(r.eager_us if r.status == "ok" else "no time left" in r.reason for r in results)
