@@ -14,9 +14,13 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 NVCC = shutil.which("nvcc")
 REPORT = """
+from pathlib import Path
 import attnmask, attnmask.bench, attnmask.triton_kernels
 from attnmask.backends.cuda import runtime
-print(attnmask.__file__, runtime.is_built() and len(runtime.extension().FORWARD_TILINGS) > 0)
+try:
+    print(attnmask.__file__, Path(runtime.extension().__file__).is_relative_to(Path(attnmask.__file__).parent))
+except ImportError:
+    print(attnmask.__file__, False)
 """
 
 

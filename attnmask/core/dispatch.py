@@ -42,7 +42,7 @@ def unavailable(backend: str, device: torch.device) -> str | None:
     if backend == "torch":
         return None
     if backend == "triton" and importlib.util.find_spec("triton") is None:
-        return "Triton is not installed; on Linux, run `pip install triton`"
+        return "Triton is not installed; on Linux, run `pip install 'attnmask[triton]'`"
     return _module(backend).unavailable(device)
 
 

@@ -1,5 +1,10 @@
 """The torch backend where the Triton kernels do not run: in a CUDA graph on an older or an AMD GPU, and on Apple's."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -82,3 +87,15 @@ def test_autocast_on_an_apple_gpu():
             assert not torch.is_autocast_enabled("mps")
     finally:
         torch.set_autocast_enabled("mps", False)
+
+
+def test_the_torch_backend_needs_no_triton():
+    """A dependency on it would overwrite the Triton of torch's ROCm and XPU builds."""
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert "triton" not in re.search(r"^dependencies = \[.*?^\]", project, re.DOTALL | re.MULTILINE)[0]
+    script = (
+        "import sys; sys.modules['triton'] = None; import torch, attnmask, attnmask.cli; q = torch.ones(1, 1, 4, 8)\n"
+        "print(attnmask.attention(q, q, q, causal=True).sum().item()); attnmask.attention(q, q, q, backend='triton')"
+    )
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert child.stdout == "32.0\n" and "pip install 'attnmask[triton]'" in child.stderr

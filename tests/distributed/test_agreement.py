@@ -1,8 +1,11 @@
 """One rank's mistake is an error on every rank, after which the group still works."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import attnmask
 from attnmask import distributed
@@ -106,3 +109,16 @@ def test_one_rank_under_no_grad(on_ranks):
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         attend({})
+
+
+def test_the_ranks_compare_on_the_tensors_gpu_and_not_the_current_one(monkeypatch):
+    """Under NCCL, which a group of one stands in for until its first collective."""
+
+    def all_gather(headers, header, group):
+        raise ConnectionError(str(header.device))
+
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    with FakeTensorMode(), pytest.raises(ConnectionError, match="cuda:1"):
+        distributed.attention(**tensors(device="cuda:1"), group=Mock(dist.ProcessGroup, size=lambda: 1))
