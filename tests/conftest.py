@@ -38,7 +38,12 @@ def _belongs(item, simulated):
         return False
     if item.get_closest_marker("hopper"):
         return GPUS[simulated].capability == 90
-    return item.get_closest_marker("triton") or {"simulator", "triton_backend"} & set(item.fixturenames)
+    return item.get_closest_marker("triton") or "simulator" in item.fixturenames
+
+
+def pytest_itemcollected(item):
+    if "triton_backend" in item.fixturenames:
+        item.add_marker("triton")
 
 
 @pytest.hookimpl(trylast=True)

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 from collections.abc import Sequence
@@ -53,14 +54,23 @@ def libcuda() -> Path:
     return _made("libcuda.so.1", ["c++", "-shared", *objects, "-Wl,-soname,libcuda.so.1,-Bsymbolic"], [])
 
 
+def _cutlass_headers() -> Any:
+    if folder := os.environ.get("CUTLASS_INCLUDE_DIR"):
+        return folder
+    for package in importlib.metadata.distributions(name="nvidia-cutlass"):
+        return package.locate_file("cutlass_library/source/include")
+    raise FileNotFoundError("Set CUTLASS_INCLUDE_DIR, or run `pip install --no-deps nvidia-cutlass==4.2.0.0`.")
+
+
 def hopper_extension() -> Path:
     """csrc/, unchanged, with kernels that launch into the simulator."""
     import pybind11
 
-    cutlass = os.environ.get("CUTLASS_INCLUDE_DIR") or importlib.metadata.distribution("nvidia-cutlass").locate_file(
-        "cutlass_library/source/include"
-    )
-    nvcc = [*_NVCC.split(), f"-I{cutlass}", f"-I{CSRC}", "--expt-relaxed-constexpr", "-DNDEBUG"]
+    if shutil.which("nvcc") is None:
+        raise FileNotFoundError(
+            'Simulating the CUDA kernels needs nvcc on PATH. -m "not hopper" leaves their tests out.'
+        )
+    nvcc = [*_NVCC.split(), f"-I{_cutlass_headers()}", f"-I{CSRC}", "--expt-relaxed-constexpr", "-DNDEBUG"]
     nvcc += ["-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"]
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     host_headers = sorted(CSRC.rglob("*.h"))

@@ -66,7 +66,10 @@ FAULTS = {
     "no wait for cp.async": ({"plant": (r"cp\.async\.wait_group\s+\d+;", "")}, "wrong"),
     "no wait for wgmma": ({"plant": (r"wgmma\.wait_group\.sync\.aligned\s+\d+;", "")}, "wrong|in flight|reading"),
     "no proxy fence": ({"plant": (r"fence\.proxy\.async\S*;", ""), "stages": 1}, "fence"),
-    "no wait for TMA": ({"plant": (r"mbarrier\.try_wait[^}]*waitLoop;", ""), "tma": True}, "wrong|in flight|reading"),
+    "no wait for TMA": (
+        {"plant": (r"mbarrier\.try_wait[^}]*waitLoop;", ""), "tma": True},
+        "wrong|reading|more arrivals",
+    ),
     "too many bytes expected": ({"plant": (r"(expect_tx.*, )(\d+);", r"\g<1>1\2;"), "tma": True}, "deadlock"),
     "a tensor too short": ({"spoil": lambda x: x.clone()[:-1]}, "outside"),
     "a misaligned tensor": ({"spoil": lambda x: x.new_zeros(x.numel() + 1)[1:]}, "align"),
