@@ -31,6 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "distributed":  # on first use, since torch's DeviceMesh and DTensor are slow to import
-        return importlib.import_module("attnmask.distributed")
+    # On first use: few programs need them, and torch's DeviceMesh and DTensor are slow to import.
+    if name in ("distributed", "flash_attn", "reference", "xformers"):
+        return importlib.import_module(f"attnmask.{name}")
     raise AttributeError(f"module 'attnmask' has no attribute {name!r}")

@@ -1,8 +1,10 @@
-"""`varlen_attention`: packed `[tokens, heads, head size]` tensors, with FlashAttention's conventions."""
+"""Attention within each of several sequences that lie end to end, as other libraries pass them."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attnmask.bias import Bias
 from attnmask.core.errors import require_tensor
@@ -52,3 +54,31 @@ def varlen_attention(
         return attention(q, k, v, mask, **options).squeeze(0).transpose(0, 1)
     out, lse = attention(q, k, v, mask, return_lse=True, **options)
     return out.squeeze(0).transpose(0, 1), lse.squeeze(0)
+
+
+def offsets_with_gaps(cu_seqlens_q: Tensor, k_starts: Tensor, k_ends: Tensor) -> tuple[Tensor, Tensor]:
+    """`cu_seqlens` for sequences whose keys do not touch: each follows one of no queries, which holds unused keys."""
+    return cu_seqlens_q.repeat_interleave(2)[:-1], pad(torch.stack([k_starts, k_ends], 1).flatten(), (1, 0))
+
+
+def sequence_of_each(cu_seqlens: Tensor, token: Tensor) -> Tensor:
+    """For one or more sequences. A token outside them all counts to the nearest."""
+    return torch.searchsorted(cu_seqlens[1:-1].contiguous(), token, right=True)
+
+
+def causal_from_top_left(
+    k: Tensor, v: Tensor, cu_seqlens_q: Tensor, k_starts: Tensor, k_ends: Tensor, q_len: int, left: int | None = None
+) -> tuple[Tensor, Tensor, Mask]:
+    """Causality that aligns each sequence's first query with its first key, where `cu_seqlens` align the last.
+
+    Returns a copy of `[1, H, Lk, D]` keys and values in which each lies at its query's place, and their mask.
+    """
+    token = torch.arange(q_len, device=k.device)
+    sequence = sequence_of_each(cu_seqlens_q, token)
+    key = k_starts[sequence] + token - cu_seqlens_q[sequence]
+    inside = (cu_seqlens_q[0] <= token) & (token < cu_seqlens_q[-1])
+    ids, exists = sequence.masked_fill(~inside, -1)[None], (key < k_ends[sequence])[None]
+    if k.shape[2] == 0:
+        k, v = (pad(x, (0, 0, 0, 1)) for x in (k, v))
+    k, v = (x.index_select(2, key.clamp(0, x.shape[2] - 1)) for x in (k, v))
+    return k, v, Mask(segment_ids=ids, pad_id=-1, key_mask=exists, causal=True, window=(left, None))

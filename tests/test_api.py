@@ -43,7 +43,7 @@ def test_every_rule_has_a_definition_and_a_command_line_option():
 def test_the_reference_page_has_every_public_name():
     page = (Path(__file__).parents[1] / "docs/api.md").read_text("utf-8")
     members = [name for cls in (Mask, attnmask.RelativeBias) for name in vars(cls) if not name.startswith("_")]
-    names = [*attnmask.__all__, *members, *RULES]
+    names = [*attnmask.__all__, *members, *RULES, *attnmask.flash_attn.__all__]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", page)] == []
 
 

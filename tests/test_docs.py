@@ -51,11 +51,11 @@ def test_the_reference_and_its_errors():
             eval(call, variables)
 
 
-@pytest.mark.parametrize("name", ["masks.md", "recipes.md"])
+@pytest.mark.parametrize("name", ["api.md", "attention.md", "masks.md", "recipes.md"])
 def test_links_resolve(name):
     links = re.findall(r"\]\((.+?)\)", (DOCS / name).read_text("utf-8"))
     assert links
-    assert [link for link in links if not (DOCS / link).exists()] == []
+    assert [link for link in links if not (DOCS / link.partition("#")[0]).exists()] == []
 
 
 def test_the_attention_page_runs():

@@ -11,7 +11,7 @@ LAYERS = [
     {"core", "backends", "triton_kernels"},
     {"mask"},
     {"interface"},
-    {"distributed", "flash_attn", "xformers"},
+    {"distributed", "flash_attn", "sdpa", "xformers"},
     {"integrations"},
     {"__init__"},
     {"bench"},

@@ -8,6 +8,7 @@ import triton
 
 from attnmask.core import gpu
 from attnmask.core.call import Call
+from attnmask.core.limits import MAX_HEAD_SIZE
 from attnmask.triton_kernels.backward_pass import backward
 from attnmask.triton_kernels.forward_pass import forward
 from attnmask.triton_kernels.launch import INTERPRETED
@@ -42,6 +43,8 @@ def _launcher_failure() -> str | None:
 def refusal(call: Call, backward: bool) -> str | None:
     if call.q.dtype == torch.float64:
         return "only the torch backend takes fp64"
+    if call.q.shape[3] > MAX_HEAD_SIZE or call.v.shape[3] > MAX_HEAD_SIZE:
+        return f"only the torch backend takes heads over {MAX_HEAD_SIZE}"
     if INTERPRETED and call.q.dtype == torch.bfloat16:
         return "Triton's interpreter gets bf16 products wrong; use fp16 or fp32"
     return None

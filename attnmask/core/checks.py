@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from attnmask.core.errors import require_tensor
-from attnmask.core.limits import MAX_HEAD_SIZE
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = 2.0**127
@@ -32,8 +31,8 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             f"The {heads} heads of q {list(q.shape)} are no multiple of the {kv_heads} of k {list(k.shape)}. "
             "If these are [batch, length, heads, head size], pass .transpose(1, 2)."
         )
-    if not (1 <= dim <= MAX_HEAD_SIZE and 1 <= v_dim <= MAX_HEAD_SIZE):
-        raise ValueError(f"Head sizes run from 1 to {MAX_HEAD_SIZE}, got {dim} for q and k and {v_dim} for v.")
+    if dim == 0 or v_dim == 0:
+        raise ValueError(f"A head size must be 1 or more, got {dim} for q and k and {v_dim} for v.")
     device = q.device
     if k.device != device or v.device != device:
         raise ValueError(f"q, k and v must share a device, got {device}, {k.device} and {v.device}.")

@@ -1,6 +1,16 @@
 """Error messages that more than one check gives."""
 
+import torch
 from torch import Tensor
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Checks values without stalling the host: where it cannot read them, this is a device-side assertion."""
+    if holds.is_cpu and not torch.compiler.is_compiling():
+        if not holds:
+            raise ValueError(message)
+    else:
+        torch._assert_async(holds, message)
 
 
 def require_tensor(name: str, value: object) -> None:

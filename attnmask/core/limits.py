@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 512  # in the kernels; the torch backend takes any
 MAX_LENGTH = 2**27
 MAX_QUERY_ROWS = 2**29
 MAX_KEY_ROWS = 2**34

@@ -15,13 +15,17 @@ from attnmask.core.rules import Rules
 from attnmask.mask import picture, planning
 from attnmask.mask.any_queries import AnyQueries
 from attnmask.mask.keywords import MaskKeywords, RuleKeywords, Window, given_rules, lists_rules
-from attnmask.mask.rules import as_flag, check_rules, common_batch, window_bounds
+from attnmask.mask.rules import as_flag, check_cu_seqlens, check_rules, common_batch, window_bounds
 
+# The functions of torch that take a Mask, and what serves them. The layer above fills it.
+TORCH_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _NO_PLAN = Plan._make(None for _ in Plan._fields)
 
 
 class Mask:
     """Which keys each query sees. `Mask(**rules)` plans it once, for any number of calls."""
+
+    ndim = 4  # models ask it, to tell a mask that they must still expand
 
     @lists_rules
     def __init__(self, **rules: Unpack[MaskKeywords]) -> None:
@@ -77,17 +81,7 @@ class Mask:
         window: Window | None = None,
     ) -> "Mask":
         """One row of packed sequences. `causal` and `window` align each sequence's last query with its last key."""
-        for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-            require_tensor(name, offsets)
-            if offsets.dtype not in (torch.int32, torch.int64):
-                raise TypeError(f"{name} must be int32 or int64, got {offsets.dtype}.")
-            if offsets.dim() != 1 or offsets.shape[0] == 0:
-                raise ValueError(f"{name} must be [sequences + 1], got shape {list(offsets.shape)}.")
-        if cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.device != cu_seqlens_k.device:
-            raise ValueError(
-                f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets on {cu_seqlens_q.device} but cu_seqlens_k has "
-                f"{cu_seqlens_k.shape[0]} on {cu_seqlens_k.device}. Both must describe the same sequences."
-            )
+        check_cu_seqlens(cu_seqlens_q, cu_seqlens_k)
         left, right = window_bounds(window)
         return cls._from_plan(
             planning.plan_offsets(
@@ -177,12 +171,18 @@ class Mask:
         return self._plan.queries.device
 
     def to(self, device: torch.device | str | int) -> "Mask":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"A Mask cannot become {device}. Code that computes with its mask needs a tensor.")
         plan = planning.move(_tensors(self), device)
         return self._from_plan(plan, self._repeat_batch, self._any_q_len)
 
     def to_dense(self) -> Tensor:
         """Bool `[B|1, H|1, Lq, Lk]`, True where a query sees a key."""
         return allowed_pairs(self._plan, *(torch.arange(length, device=self.device) for length in self.shape[2:]))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return TORCH_FUNCTIONS[func](*args, **(kwargs or {})) if func in TORCH_FUNCTIONS else NotImplemented
 
     def __getstate__(self) -> tuple[list[Tensor], list[bool], int]:
         return _tensors(self), _flags(self), PLAN_VERSION

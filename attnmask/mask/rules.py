@@ -80,6 +80,20 @@ def check_rules(keywords: Mapping[str, Any]) -> Rules:
     return rules
 
 
+def check_cu_seqlens(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        require_tensor(name, offsets)
+        if offsets.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {offsets.dtype}.")
+        if offsets.dim() != 1 or offsets.shape[0] == 0:
+            raise ValueError(f"{name} must be [sequences + 1], got shape {list(offsets.shape)}.")
+    if cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.device != cu_seqlens_k.device:
+        raise ValueError(
+            f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets on {cu_seqlens_q.device} but cu_seqlens_k has "
+            f"{cu_seqlens_k.shape[0]} on {cu_seqlens_k.device}. Both must describe the same sequences."
+        )
+
+
 def as_flag(name: str, value: bool) -> bool:
     if not isinstance(value, (bool, torch.SymBool)):
         raise TypeError(f"{name} must be True or False, got {value!r}.")

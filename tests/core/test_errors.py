@@ -26,7 +26,7 @@ CASES = {
     r"q \[2, 4, 6, 8\] and k \[1, 2, 9, 8\] must agree": lambda: attention(Q, K[:1], K),
     r"k \[2, 2, 9, 8\] and v \[2, 2, 5, 8\]": lambda: attention(Q, K, K[:, :, :5]),
     r"6 heads.*9 of k.*transpose": lambda: attention(Q.transpose(1, 2), K.transpose(1, 2), K.transpose(1, 2)),
-    "1 to 512, got 8 for q and k and 513": lambda: attention(Q, K, broadcast(2, 2, 9, 513)),
+    "1 or more, got 8 for q and k and 0": lambda: attention(Q, K, broadcast(2, 2, 9, 0)),
     "float32, torch.float32 and torch.bfloat16.*autocast": lambda: attention(Q, K, K.bfloat16()),
     "share a device, got cpu, meta": lambda: attention(Q, K.to("meta"), K),
     "at most 134217728 tokens": lambda: attention(Q, broadcast(2, 2, 2**28, 8), broadcast(2, 2, 2**28, 8)),

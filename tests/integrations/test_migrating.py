@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from attnmask import xformers
 from tests.test_docs import DOCS, run_page
 
 
@@ -13,4 +14,9 @@ def test_the_snippets_run():
 @pytest.mark.parametrize("page", ["migrating.md", "integrations.md"])
 def test_links_resolve(page):
     for link in re.findall(r"\]\((.+?)\)", (DOCS / page).read_text("utf-8")):
-        assert (DOCS / link).exists(), link
+        assert (DOCS / link.partition("#")[0]).exists(), link
+
+
+def test_the_page_names_every_bias_class():
+    page = (DOCS / "migrating.md").read_text("utf-8")
+    assert [name for name in xformers.__all__ if f"`{name}`" not in page] == ["AttentionBias"]

@@ -10,13 +10,15 @@ from attnmask.core.call import hides_below
 from attnmask.core.errors import key_length_error
 from attnmask.core.library import unexpanded
 from attnmask.functional import attention
+from attnmask.mask import TORCH_FUNCTIONS, Mask
+from attnmask.sdpa import nested
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | Mask | None = None,
     dropout_p: float = 0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -24,8 +26,14 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name: `is_causal` is aligned top-left, and shapes broadcast from the right.
 
-    One difference: a row of a float mask that is wholly `finfo.min` gives zeros, where torch gives the mean of V.
+    `attn_mask` may also be a `Mask`. One difference: a row of a float mask that is wholly `finfo.min` gives zeros,
+    where torch gives the mean of V.
     """
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise ValueError("Nested tensors take no attn_mask, as in torch. Use is_causal, or attnmask.attention.")
+        q, k, v, mask = nested.as_one_row(query, key, value, is_causal)
+        return nested.like(query, scaled_dot_product_attention(q, k, v, mask, dropout_p, False, scale, enable_gqa))
     rank = max(query.dim(), key.dim(), value.dim())
     if min(query.dim(), key.dim(), value.dim()) < 2:
         raise ValueError(
@@ -42,10 +50,17 @@ def scaled_dot_product_attention(
     options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
     if type(attn_mask).__name__ == "CausalBias":  # torch.nn.attention.bias: a rule that poses as a tensor
         options = _causal_bias_rules(attn_mask, q.shape[2], k.shape[2])
+    elif isinstance(attn_mask, Mask):
+        if is_causal:
+            raise ValueError("A Mask is already planned, so is_causal cannot be added. Pass causal=True to Mask().")
+        options = {"mask": _for_flattened_batch(attn_mask, batch)}
     elif attn_mask is not None:
         options |= _mask_options(attn_mask, batch, rank, k.shape[2])
     out = attention(q, k, v, scale=scale, dropout_p=dropout_p, **options)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+TORCH_FUNCTIONS[torch.nn.functional.scaled_dot_product_attention] = scaled_dot_product_attention
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
@@ -68,6 +83,15 @@ def _as_4d(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
     if x.shape[:-3] != batch or x.shape[-3] != heads:
         x = x.expand(*batch, heads, -1, -1)
     return x if x.dim() == 4 else x.flatten(0, -4)
+
+
+def _for_flattened_batch(mask: Mask, batch: torch.Size) -> Mask:
+    """As a 4D tensor would, a mask's batch matches the last of several batch axes."""
+    if len(batch) == 1 or mask.shape[0] == 1:
+        return mask
+    if mask.shape[0] != batch[-1]:
+        raise ValueError(f"attn_mask has batch {mask.shape[0]}, which does not broadcast to the query's {list(batch)}.")
+    return Mask.from_plan(mask.plan, repeat_batch=True)
 
 
 def _causal_bias_rules(bias: Any, q_len: int, kv_len: int) -> dict[str, Any]:
