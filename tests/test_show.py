@@ -23,7 +23,7 @@ def drawn_pairs(text):
     return torch.tensor([[glyph == "■" for glyph in line.split()] for line in text.splitlines() if line[0] in "■·"])
 
 
-def dense_shares(pairs, cell):
+def dense_fractions(pairs, cell):
     bands = pairs.double().split(cell[0])
     return torch.tensor([[part.mean() for part in band.split(cell[1], 1)] for band in bands], dtype=torch.float64)
 
@@ -41,7 +41,7 @@ def test_shares_are_exact(seed):
     cell = rng.choice([3, 7, 40]), rng.choice([1, 5, 64])
     row, head = (rng.randrange(size) for size in mask.shape[:2])
     plane = pairs.expand(mask.shape)[row, head]
-    torch.testing.assert_close(allowed_fractions(mask._plan, row, head, cell), dense_shares(plane, cell))
+    torch.testing.assert_close(allowed_fractions(mask._plan, row, head, cell), dense_fractions(plane, cell))
 
 
 def test_a_small_mask_is_drawn_pair_by_pair():
@@ -110,7 +110,7 @@ def test_options_are_the_rules(command, q_len, kv_len, rules):
 def test_tiles_are_counted_over_rows_and_heads(tmp_path):
     pairs = torch.rand(2, 3, 50, 70) < 0.003
     torch.save(pairs, tmp_path / "mask.pt")
-    empty = sum(int((dense_shares(plane, (16, 16)) == 0).sum()) for plane in pairs.flatten(0, 1))
+    empty = sum(int((dense_fractions(plane, (16, 16)) == 0).sum()) for plane in pairs.flatten(0, 1))
     assert f"Skips {empty} of 120 tiles of 16 x 16" in run_show("--dense", tmp_path / "mask.pt", "--tile", 16).output
 
 
@@ -155,13 +155,30 @@ def test_png_names_the_missing_extra(tmp_path, monkeypatch):
         ("--documents 3 --key-mask 1,1", "covers 2 keys but there are 3"),
         ("--dense text.pt", "not a tensor written by torch.save"),
         ("--dense float.pt", "must be bool"),
+        ("--dense sparse.pt", "must hold a plain tensor"),
+        ("--dense meta.pt", "must hold a plain tensor"),
+        (f"--kv-len {10**30}", "134217728"),
+        (f"--kv-len 4 --q-len {10**30}", "134217728"),
+        (f"--kv-len 4 --kv-lengths {10**30}", "134217728"),
+        (f"--kv-len 4 --q-offset {10**30}", "does not fit an int64"),
+        ("--documents 100000x100000", "at most 134217728 tokens"),
+        (f"--documents {2**62},{2**62}", "at most 134217728 tokens"),
+        ("--segment-ids 1x9999999999", "at most 134217728 tokens"),
         ("--kv-len 4 --png missing/mask.png", "cannot write"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor")
 def test_bad_input(command, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.pt").write_text("1,0")
     torch.save(torch.ones(1, 1, 2, 2), "float.pt")
+    torch.save(torch.ones(1, 1, 2, 2).bool().to_sparse(), "sparse.pt")
+    torch.save(torch.ones(1, 1, 2, 2).bool().to("meta"), "meta.pt")
     result = run_show(*command.split())
     assert result.exit_code == 2
     assert message in result.output
+
+
+@pytest.mark.parametrize("tile", [9999999999, 10**400])
+def test_a_tile_larger_than_the_mask(tile):
+    assert "Skips 0 of 1 tiles" in run_show("--kv-len", 10, "--tile", tile).output

@@ -1,6 +1,5 @@
 """`attnmask show`: a picture of a mask given on the command line."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,10 +7,11 @@ import torch
 import typer
 from torch import Tensor
 
+from attnmask.core.limits import MAX_LENGTH
 from attnmask.core.plan import Plan
 from attnmask.mask import Mask, plan_of
 from attnmask.mask.keywords import DEFAULTS
-from attnmask.mask.picture import allowed_fractions, cell_size
+from attnmask.mask.picture import allowed_fractions, band_fractions, cell_size
 from attnmask.mask.rules import PER_KEY
 
 _PNG_SIDE = 400
@@ -24,9 +24,15 @@ def _parse_list(text: str) -> Tensor:
     try:
         runs = [item.split("x") if "x" in item else (item, "1") for item in text.split(",")]
         values, counts = torch.tensor([(int(value), int(count)) for value, count in runs]).T
-        return values.repeat_interleave(counts)[None]
+        return _repeated(values, counts)
     except (ValueError, RuntimeError):
         raise typer.BadParameter(f"expected integers such as 1,1,1,0,0 or 1x3,0x2, got {text!r}") from None
+
+
+def _repeated(values: Tensor, counts: Tensor) -> Tensor:
+    if (total := sum(counts.tolist())) > MAX_LENGTH:
+        raise typer.BadParameter(f"a row holds at most {MAX_LENGTH} tokens, got {total}")
+    return values.repeat_interleave(counts)[None]
 
 
 def _parse_window(text: str) -> tuple[int | None, int | None]:
@@ -41,6 +47,10 @@ def _list_option(description: str) -> Any:
     return typer.Option(parser=_parse_list, metavar="LIST", help=description)
 
 
+def _length_option(least: int, description: str) -> Any:
+    return typer.Option(min=least, max=MAX_LENGTH, help=description)
+
+
 def show(
     context: typer.Context,
     documents: Annotated[Tensor | None, _list_option("Lengths of packed documents, which get ids from 1.")] = None,
@@ -48,14 +58,14 @@ def show(
     pad_id: Annotated[int | None, typer.Option(help="The id of padding.")] = None,
     q_segment_ids: Annotated[Tensor | None, _list_option("Each query's id, in cross-attention.")] = None,
     key_mask: Annotated[Tensor | None, _list_option("0 for each hidden key, else 1.")] = None,
-    kv_lengths: Annotated[int | None, typer.Option(help="How many slots of a cache are filled.")] = None,
+    kv_lengths: Annotated[int | None, _length_option(0, "How many slots of a cache are filled.")] = None,
     causal: Annotated[bool, typer.Option("--causal", help="A query sees keys up to its own position.")] = False,
     block_starts: Annotated[Tensor | None, _list_option("1 for each key that opens a block, else 0.")] = None,
     window: Annotated[str | None, typer.Option(metavar="LEFT,RIGHT", help="Keys each way; none is no bound.")] = None,
     q_offset: Annotated[int | None, typer.Option(help="The first query's position among the keys.")] = None,
     branch_ids: Annotated[Tensor | None, _list_option("0 for each key of a prompt, else its branch.")] = None,
-    q_len: Annotated[int | None, typer.Option(min=1, help="Queries; by default as many as keys.")] = None,
-    kv_len: Annotated[int | None, typer.Option(min=1, help="Keys, where no list tells.")] = None,
+    q_len: Annotated[int | None, _length_option(1, "Queries; by default as many as keys.")] = None,
+    kv_len: Annotated[int | None, _length_option(1, "Keys, where no list tells.")] = None,
     dense: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A 4D bool tensor from torch.save.")
     ] = None,
@@ -72,7 +82,7 @@ def show(
     if documents is not None:
         if segment_ids is not None or (documents < 0).any():
             raise typer.BadParameter("--documents takes lengths of 0 or more, in place of --segment-ids")
-        rules["segment_ids"] = torch.repeat_interleave(documents[0])[None] + 1
+        rules["segment_ids"] = _repeated(torch.arange(documents.shape[1]) + 1, documents[0])
     if dense is None and not rules.keys() & {"kv_len", *PER_KEY}:
         raise typer.BadParameter("no option tells the number of keys; pass --kv-len, --documents or --segment-ids")
     if kv_lengths is not None:
@@ -96,22 +106,27 @@ def show(
 
 def _load(path: Path) -> Tensor:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises a different type for each way in which a file can be wrong
         raise ValueError(f"{path} is not a tensor written by torch.save") from error
+    if isinstance(loaded, Tensor) and (loaded.is_meta or loaded.is_nested or loaded.layout != torch.strided):
+        raise ValueError(f"{path} must hold a plain tensor, not a meta, nested or sparse one")
+    return loaded
 
 
 def _tile_summary(plan: Plan, tile: int) -> str:
     batch, heads, q_len, kv_len = plan.shape
-    bands = math.ceil(q_len / tile)
+    bands = -(-q_len // tile)
     counted = min(bands, max(_MIN_BANDS, _KEYS_COUNTED // (batch * heads * kv_len)))
     sample = [(2 * stretch + 1) * bands // (2 * counted) for stretch in range(counted)]
+    cell = min(tile, q_len), min(tile, kv_len)
     skipped = sum(
-        int((allowed_fractions(plan, row, head, (tile, tile), sample) == 0).sum())
+        int((fractions == 0).sum())
         for row in range(batch)
         for head in range(heads)
+        for fractions in band_fractions(plan, row, head, cell, sample)
     )
-    band_tiles = batch * heads * math.ceil(kv_len / tile)
+    band_tiles = batch * heads * -(-kv_len // tile)
     fraction, tiles = skipped / (counted * band_tiles), f"{bands * band_tiles:,} tiles of {tile} x {tile}"
     return (
         f"Skips {skipped:,} of {tiles} ({fraction:.1%})"

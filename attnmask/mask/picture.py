@@ -1,7 +1,7 @@
 """Pictures of masks. Pairs are counted from the plan, so no picture builds the dense mask."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -43,15 +43,21 @@ def cell_size(plan: Plan, max_side: int) -> tuple[int, int]:
     return math.ceil(plan.shape[2] / max_side), math.ceil(plan.shape[3] / max_side)
 
 
-def allowed_fractions(plan: Plan, row: int, head: int, cell: tuple[int, int], bands: list[int] | None = None) -> Tensor:
+def allowed_fractions(plan: Plan, row: int, head: int, cell: tuple[int, int]) -> Tensor:
     """The exact fraction of allowed pairs in each cell, fp64 `[bands, columns]`. A band is a line of cells."""
+    return torch.stack(list(band_fractions(plan, row, head, cell)))
+
+
+def band_fractions(
+    plan: Plan, row: int, head: int, cell: tuple[int, int], bands: list[int] | None = None
+) -> Iterator[Tensor]:
     (q_len, kv_len), (height, width) = plan.shape[2:], cell
     plan = Plan(*(tensor[row : row + 1, head : head + 1].cpu() for tensor in plan if tensor is not None))
     count = _rule_counter(plan, width) if plan.query_bits is None else _bit_counter(plan, width)
     widths = _sum_by_column(torch.ones(kv_len, dtype=torch.float64), width)
     firsts = range(0, q_len, height) if bands is None else [band * height for band in bands]
     spans = [(first, min(first + height, q_len)) for first in firsts]
-    return torch.stack([count(first, last) / ((last - first) * widths) for first, last in spans])
+    return (count(first, last) / ((last - first) * widths) for first, last in spans)
 
 
 def _sum_by_column(by_key: Tensor, width: int) -> Tensor:
