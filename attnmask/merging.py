@@ -15,6 +15,7 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
     """
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"merge needs one LSE for each of one or more outputs, got {len(lses)} for {len(outs)}.")
+    outs, lses = list(outs), list(lses)  # indexing a stack would give each part a gradient as large as all of them
     for out, lse in zip(outs, lses, strict=True):
         if out.shape != outs[0].shape or lse.shape != out.shape[:-1]:
             raise ValueError(
@@ -22,11 +23,14 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
                 f"{list(out.shape)} and {list(lse.shape)}. All parts must be for the same queries, in one layout: "
                 "of varlen_attention's LSE, pass lse.T."
             )
-    stacked = torch.stack(list(lses))
+    stacked = torch.stack(lses)
     stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
     unseen = stacked == -torch.inf
     empty = unseen.all(0)
     stacked = stacked.masked_fill(empty, 0)  # a softmax over -inf alone has NaN gradients
     weights = stacked.softmax(0)[..., None]
-    parts = [torch.where(unseen[at, ..., None], 0, outs[at]) * weights[at] for at in range(len(outs))]
+    parts = [
+        out.masked_fill(hidden, 0) * weight
+        for out, hidden, weight in zip(outs, unseen[..., None], weights, strict=True)
+    ]
     return sum(parts[1:], parts[0]).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(empty, -torch.inf)
