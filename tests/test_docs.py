@@ -1,4 +1,4 @@
-"""The mask pages are true: their snippets run, their pictures are current, and their errors are raised."""
+"""The README and the pages are true: their snippets run, their pictures are current, and their errors are raised."""
 
 import builtins
 import re
@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.test_show import run_show
 
@@ -61,3 +62,16 @@ def test_links_resolve(name):
 def test_the_attention_page_runs():
     variables, _ = run_page("attention.md")
     assert variables["step"].shape == (2, 8, 1, 64)
+
+
+def test_the_readmes_first_snippet_follows_the_install_command_and_runs_as_pasted():
+    readme = (DOCS.parent / "README.md").read_text("utf-8")
+    (_, install), (language, snippet), *_ = re.findall(r"^```(\w+)\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    assert install.startswith("pip install") and language == "python"
+    exec(snippet, variables := {})
+    q, k, v, out = (variables[name] for name in ("q", "k", "v", "out"))
+    second = [x[:, :, 5:10] for x in (q, k, v)]
+    torch.testing.assert_close(
+        out[:, :, 5:10], torch.nn.functional.scaled_dot_product_attention(*second, is_causal=True)
+    )
+    assert (DOCS.parent / re.search('<img src="(.+?)"', readme)[1]).exists()
