@@ -3,9 +3,7 @@
 So norms, rotary embeddings, residuals, LoRA and IP-Adapter stay diffusers' own code, as does a processor set later.
 """
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 from diffusers.hooks.layer_skip import AttentionProcessorSkipHook
@@ -15,8 +13,11 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
 from attnmask.core.errors import key_length_error
-from attnmask.integrations import Undo, unclaimed_modules
-from attnmask.integrations.methods import RedirectSdpa, redirect_sdpa, replace, uses
+from attnmask.integrations import legacy
+from attnmask.integrations.methods import override, replace, stock_method, unclaimed_modules, uses, wrap
+from attnmask.integrations.redirect import RedirectSdpa, redirected
+
+__getattr__ = legacy.lookup
 
 
 class ScaledProcessor(processors.AttnProcessor2_0):
@@ -35,18 +36,18 @@ _VIEW_MASK_AS_4D = (
 _SDPA_BACKENDS = ("native", "_native_math", "_native_efficient", "_native_flash", "_native_cudnn")
 
 
-def switch(model: nn.Module) -> Iterator[Undo]:
+def switch(model: nn.Module) -> bool:
     modules = [module for module in unclaimed_modules(model) if _is_attention(module)]
     if not any(_reaches_sdpa(module) or _can_stand_in(module) for module in modules):
-        return
+        return False
     for module in modules:
         _require_sdpa_backend(module)
         if _can_stand_in(module):
-            yield partial(_restore_processor, module, module.processor)
-            module.set_processor(ScaledProcessor())  # type: ignore[operator]
+            override(module, "processor", ScaledProcessor())
         if isinstance(module, processors.Attention):
-            yield replace(module, "prepare_attention_mask", _prepare_mask)
-        yield redirect_sdpa(module, _redirect)
+            replace(module, "prepare_attention_mask", "diffusers.mask")
+        wrap(module, "forward", "diffusers.sdpa")
+    return True
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -64,11 +65,6 @@ def _can_stand_in(module: Any) -> bool:
     if type(getattr(module, "processor", None)) not in _WITHOUT_SDPA:
         return False
     return module.norm_q is None and module.norm_k is None  # which those processors skip
-
-
-def _restore_processor(module: Any, processor: object) -> None:
-    if isinstance(module.processor, ScaledProcessor):
-        module.set_processor(processor)
 
 
 def _redirect(module: Any) -> AbstractContextManager[Any]:
@@ -102,4 +98,7 @@ def _prepare_mask(
             raise key_length_error("attention_mask", attention_mask.shape[-1], target_length)
         if attention_mask.shape[0] == batch_size:
             return attention_mask.reshape(batch_size, 1, -1, target_length).expand(-1, attn.heads, -1, -1)
-    return type(attn).prepare_attention_mask(attn, attention_mask, target_length, batch_size, out_dim)
+    return stock_method(attn, "prepare_attention_mask")(attn, attention_mask, target_length, batch_size, out_dim)
+
+
+CHANGES = {"mask": lambda stock: _prepare_mask, "sdpa": redirected(_redirect)}

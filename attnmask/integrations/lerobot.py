@@ -5,7 +5,7 @@ switch every policy in the process, so a switched policy runs the same code with
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -21,8 +21,7 @@ from transformers.models.gemma import modeling_gemma
 
 from attnmask.core.errors import require_4d
 from attnmask.functional import attention
-from attnmask.integrations import Undo, claim, override
-from attnmask.integrations.methods import redirect_sdpa, replace, uses
+from attnmask.integrations.methods import claim, override, replace, uses, wrap
 from attnmask.mask import Mask
 from attnmask.sdpa import scaled_dot_product_attention
 
@@ -30,28 +29,29 @@ _BACKBONES = (pi0.PaliGemmaWithExpertModel, pi05.PaliGemmaWithExpertModel, SmolV
 _POLICIES = (pi0.PI0Pytorch, pi05.PI05Pytorch, VLAFlowMatching)
 
 
-def switch(model: nn.Module) -> Iterator[Undo]:
+def switch(model: nn.Module) -> bool:
     for module in model.modules():
         if isinstance(module, _BACKBONES):
-            yield from _switch_backbone(module)
+            _switch_backbone(module)
         elif isinstance(module, _POLICIES) and _takes_rules(module):
-            yield from _switch_methods(module)
+            _switch_methods(module)
+    return any(isinstance(module, _BACKBONES) for module in model.modules())
 
 
-def _switch_backbone(backbone: Any) -> Iterator[Undo]:
-    yield from _switch_methods(backbone)
+def _switch_backbone(backbone: Any) -> None:
+    _switch_methods(backbone)
     if isinstance(backbone, SmolVLMWithExpertModel):
         streams = (backbone.get_vlm_model().text_model, backbone.lm_expert)
     else:
         streams = (backbone.paligemma.model.language_model, backbone.gemma_expert.model)
-        # The tower has no mask, and pi0 compiles it inside a checkpoint, where the transformers adapter keeps no state.
         tower = backbone.paligemma.model.vision_tower
-        yield claim(tower)
-        yield from (redirect_sdpa(layer.self_attn) for layer in tower.encoder.layers)
+        claim(tower)
+        for layer in tower.encoder.layers:
+            wrap(layer.self_attn, "forward", "redirect.sdpa")
     for stream in streams:
-        yield claim(stream)
+        claim(stream)
         for module in stream.modules():
-            yield from _switch_methods(module)
+            _switch_methods(module)
 
 
 def _takes_rules(policy: nn.Module) -> bool:
@@ -61,14 +61,18 @@ def _takes_rules(policy: nn.Module) -> bool:
     return all(getattr(type(part), name) is getattr(owner, name) for part, owner, name in methods)
 
 
-def _switch_methods(module: Any) -> Iterator[Undo]:
+def _switch_methods(module: Any) -> None:
     for owner, name in _METHODS:
         if owner in type(module).__mro__ and getattr(type(module), name) is getattr(owner, name):
-            method = partial(_call, owner, name)
             if owner in _POLICIES and module.config.compile_model and name in vars(module):
-                yield override(module, name, torch.compile(partial(method, module), mode=module.config.compile_mode))
+                method = partial(_call, owner, name, module)
+                override(module, name, torch.compile(method, mode=module.config.compile_mode))
             else:
-                yield replace(module, name, method)
+                replace(module, name, _label(owner, name))
+
+
+def _label(owner: type, name: str) -> str:
+    return f"lerobot.{owner.__module__.split('.')[2]}.{owner.__name__}.{name}"
 
 
 def _call(owner: type, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -231,3 +235,4 @@ def _methods() -> dict[tuple[type, str], Callable[..., Any]]:
 
 
 _METHODS = _methods()
+CHANGES = {_label(*key).partition(".")[2]: lambda stock, key=key: partial(_call, *key) for key in _METHODS}

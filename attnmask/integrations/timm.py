@@ -1,7 +1,6 @@
 """timm: Swin and SwinV2 read their bias from its table, and the SDPA calls of other models go to attnmask."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,27 +11,35 @@ from torch import Tensor, nn
 
 from attnmask.bias import RelativeBias
 from attnmask.functional import attention
-from attnmask.integrations import Undo, override, unclaimed_modules
-from attnmask.integrations.methods import redirect_sdpa, replace, uses
+from attnmask.integrations.methods import Undone, override, replace, unclaimed_modules, uses, wrap
 from attnmask.mask import Mask
 
 _MAX_LOGIT_SCALE = math.log(100)
 
 
-def switch(model: nn.Module) -> Iterator[Undo]:
-    module: Any
+def switch(model: nn.Module) -> bool:
+    found = False
     for module in unclaimed_modules(model):
         forward = type(module).forward
         if forward is swin.WindowAttention.forward:
-            yield replace(module, "forward", _swin_forward)
+            replace(module, "forward", "timm.swin")
         elif forward is swin_v2.WindowAttention.forward:
-            yield replace(module, "forward", _swin_v2_forward)
+            replace(module, "forward", "timm.swin_v2")
         elif _is_stock_swin_block(module):
-            yield module._init_buffers  # a dynamic block leaves its stored mask behind when the input size is set
-            yield override(module, "dynamic_mask", True)
-            yield replace(module, "get_attn_mask", _shift_mask)
+            override(module, "dynamic_mask", True)
+            replace(module, "get_attn_mask", "timm.shift_mask")
         elif _calls_sdpa(module):
-            yield redirect_sdpa(module)
+            wrap(module, "forward", "redirect.sdpa")
+        else:
+            continue
+        found = True
+    return found
+
+
+def unswitch(model: nn.Module, undone: Undone) -> None:
+    block: Any
+    for block in (module for module, names in undone.items() if "dynamic_mask" in names):
+        block._init_buffers()  # a dynamic block leaves its stored mask behind when the input size is set
 
 
 def _is_stock_swin_block(module: Any) -> bool:
@@ -52,7 +59,7 @@ def _calls_sdpa(module: nn.Module) -> bool:
 def _shift_mask(block: Any, x: Tensor | None = None, *args: Any, **kwargs: Any) -> Mask | Tensor | None:
     """The shift wraps the first rows and columns around to the end, where they must not meet their new neighbours."""
     if x is None or not any(block.shift_size):
-        return type(block).get_attn_mask(block, x, *args, **kwargs)
+        return swin.SwinTransformerBlock.get_attn_mask(block, x, *args, **kwargs)
     (_, height, width, _), (rows, columns) = x.shape, block.shift_size
     region = x.new_zeros((1, height, width, 1), dtype=torch.int32)
     region[:, height - rows :].add_(1)
@@ -92,3 +99,10 @@ def _attend_windows(
     dropout_p = module.attn_drop.p if module.attn_drop.training else 0.0
     out = attention(q, k, v, mask if dense is None else None, bias=(relative, dense), scale=scale, dropout_p=dropout_p)
     return module.proj_drop(module.proj(out.transpose(1, 2).flatten(2)))
+
+
+CHANGES = {
+    "swin": lambda stock: _swin_forward,
+    "swin_v2": lambda stock: _swin_v2_forward,
+    "shift_mask": lambda stock: _shift_mask,
+}

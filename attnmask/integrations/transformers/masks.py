@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnmask.integrations.transformers_closures import Closure, read
-from attnmask.integrations.transformers_packing import Packing, coverage_message, joint_ids, refuse, require, running
+from attnmask.core.call import hides_below
+from attnmask.core.errors import require_4d
+from attnmask.integrations.transformers.checks import coverage_message, require
+from attnmask.integrations.transformers.closures import Closure, read
+from attnmask.integrations.transformers.packing import Packing, joint_ids, require_whole_samples
 from attnmask.mask import Mask
 from attnmask.positions import position_ids
 
+_WINDOWS = ("window", "radius", "window_outside_blocks")
 TOUCHED = (
     "This model works on its attention mask outside the attention function, so attnmask cannot serve it. "
     "Call attnmask.disable(model), or load it with another attn_implementation."
@@ -22,8 +26,8 @@ class PlannedMask:
 
     ndim = 4
 
-    def __init__(self, mask: Mask) -> None:
-        self.mask = mask
+    def __init__(self, mask: Mask, bias: Tensor | None = None) -> None:
+        self.mask, self.bias = mask, bias
 
     @property
     def shape(self) -> torch.Size:
@@ -38,7 +42,7 @@ class PlannedMask:
     def to(self, device: Any = None, non_blocking: bool = False, **casts: Any) -> "PlannedMask":
         if casts or not isinstance(device, (torch.device, str, int)):
             raise TypeError(TOUCHED)
-        return PlannedMask(self.mask.to(device))
+        return PlannedMask(self.mask.to(device), None if self.bias is None else self.bias.to(device))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"An attnmask mask has no {name!r}. {TOUCHED}")
@@ -50,6 +54,49 @@ class PlannedMask:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _touched
 
 
+class PackedMask:
+    """Acts as a 2D mask of 0 and 1, and takes the packing to the mask function, past transformers' cast to bool.
+
+    It is no subclass of `Tensor`, which `torch.export` and older versions of Dynamo cannot follow.
+    """
+
+    def __init__(self, values: Tensor, packing: Packing | None, pairs: Tensor | None = None) -> None:
+        self.values, self.packing, self.pairs = values, packing, pairs  # `pairs` is the 4D mask that it stands for
+
+    def to(self, *args: Any, **kwargs: Any) -> "PackedMask":
+        return PackedMask(self.values.to(*args, **kwargs), self.packing, self.pairs)
+
+    def view(self, *shape: Any) -> Any:
+        values = self.values.view(*shape)
+        return self if values.shape == self.values.shape else values
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.values, name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.values[index]
+
+    def __eq__(self, other: Any) -> Any:
+        return self.values == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self.values != other
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*[x.values if isinstance(x, PackedMask) else x for x in args], **(kwargs or {}))
+
+
+def plan_tensor(mask: Tensor) -> PlannedMask:
+    """Plans the pairs that a bool or additive 4D mask keeps."""
+    require_4d("attention_mask", mask)
+    if mask.is_floating_point():
+        return PlannedMask(Mask.from_dense(~(mask.detach() < hides_below(mask.dtype))), mask)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"A 4D attention_mask must be bool or additive, got {mask.dtype}. For 0 and 1, use .bool().")
+    return PlannedMask(Mask.from_dense(mask))
+
+
 def plan_mask(
     batch_size: int,
     q_length: int,
@@ -57,18 +104,24 @@ def plan_mask(
     mask_function: Closure,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Tensor | PlannedMask | None = None,
+    attention_mask: Tensor | PackedMask | PlannedMask | None = None,
     allow_is_bidirectional_skip: bool = False,
-    config: Any = None,
     device: torch.device | str = "cpu",
     **for_dense_masks: Any,
 ) -> PlannedMask | None:
     if isinstance(attention_mask, PlannedMask):  # generate() and some multimodal models plan ahead of the text model
         return attention_mask
-    keys = slice(kv_offset, kv_offset + kv_length)
-    packing = _take_packing(config, attention_mask)
-    if running.scope is not None and attention_mask is running.scope.all_live:
-        attention_mask = None
+    keys, packing = slice(kv_offset, kv_offset + kv_length), None
+    if isinstance(attention_mask, PackedMask):  # with no packing, it stands in for no mask
+        packing, pairs = attention_mask.packing, attention_mask.pairs
+        if pairs is not None:
+            if packing is not None and read(mask_function) != {"causal": True}:  # each sample keeps the model's window
+                live = PackedMask(packing.live, packing)
+                own: Any = plan_mask(batch_size, q_length, kv_length, mask_function, attention_mask=live, device=device)
+                hidden = ~own.mask.to_dense().to(pairs.device) & packing.is_packed[:, :, None, None]
+                pairs = pairs.masked_fill(hidden, -torch.inf if pairs.is_floating_point() else 0)
+            return plan_tensor(pairs)
+        attention_mask = None if packing is None else attention_mask.values
     rules: dict[str, Any] = {"q_offset": q_offset - kv_offset}
     if attention_mask is not None:
         _check_coverage(attention_mask, q_offset, q_length, keys.stop)
@@ -92,6 +145,8 @@ def plan_mask(
             mask_function, form = _by_position_in_branch(form, packing, keys.stop), None
         else:
             rules["branch_ids"] = _at(packing.branches, keys)
+    elif packing is not None and (form is None or any(form.get(x, keys.stop) < keys.stop for x in _WINDOWS)):
+        require_whole_samples(packing, "this model's window would count the tokens between them")
     if form is None or form.get("window_outside_blocks", keys.stop) < keys.stop:
         shifted = lambda b, h, i, j: mask_function(b, h, i + q_offset, j + kv_offset)  # noqa: E731
         return PlannedMask(Mask.from_function(shifted, batch_size, None, q_length, kv_length, device, **rules))
@@ -103,18 +158,6 @@ def plan_mask(
     if lefts:
         rules["window"] = (min(lefts), form.get("radius"))
     return PlannedMask(Mask(q_len=q_length, kv_len=kv_length, device=device, **rules))
-
-
-def _take_packing(config: Any, attention_mask: Tensor | None) -> Packing | None:
-    """The running call's packing, if this mask is for its tokens and not, say, for a vision tower's."""
-    scope = running.scope
-    if scope is None or scope.packing is None or config is not scope.text_config:
-        return None
-    if attention_mask is None or attention_mask.shape != scope.packing.live.shape:
-        refuse(scope.packing.is_packed, "This model adds or drops tokens, so it cannot take packed samples.")
-        return None
-    scope.packing_applied = True
-    return scope.packing
 
 
 def _at(per_token: Tensor, keys: slice, fill: int = 0) -> Tensor:
@@ -135,10 +178,6 @@ def _check_coverage(attention_mask: Tensor, q_offset: int | Tensor, q_length: in
         raise ValueError(coverage_message(covered, int(q_offset), q_length))
 
 
-def _positions(packing: Packing) -> Tensor:
-    return position_ids(packing.segments, branch_ids=packing.branches)
-
-
 def _add_segments(
     rules: dict[str, Any], form: dict[str, Any], packing: Packing | None, keys: slice, device: torch.device | str
 ) -> None:
@@ -147,7 +186,7 @@ def _add_segments(
     if "chunk" in form:
         position = torch.arange(keys.start, keys.stop, device=device) - form["left_padding"].to(device)[:, None]
         if packing is not None:
-            position = _at(_positions(packing), keys).where(packing.is_packed, position)
+            position = _at(packing.positions(), keys).where(packing.is_packed, position)
         divisions.append(position // form["chunk"])
     for ids in divisions:
         rules["segment_ids"] = joint_ids(rules["segment_ids"], ids) if "segment_ids" in rules else ids
@@ -170,7 +209,7 @@ def _by_position_in_branch(form: dict[str, Any], packing: Packing, key_count: in
     """A window reaches from a branch straight into its prompt, over the branches between. No rule says that."""
     assert packing.branches is not None
     everything = slice(0, key_count)
-    positions, branches = _at(_positions(packing), everything), _at(packing.branches, everything)
+    positions, branches = _at(packing.positions(), everything), _at(packing.branches, everything)
     blocks = _at(form["blocks"].to(branches.device), everything, -1) if "blocks" in form else None
 
     def allowed(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:

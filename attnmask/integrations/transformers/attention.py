@@ -1,18 +1,19 @@
 """The attention function that transformers calls in each layer."""
 
-from typing import Any
+import functools
+import inspect
+from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from attnmask.core.call import hides_below
-from attnmask.core.errors import require_4d
 from attnmask.functional import attention
-from attnmask.integrations.transformers_masks import PlannedMask
-from attnmask.integrations.transformers_models import FAMILY
-from attnmask.integrations.transformers_packing import running
+from attnmask.integrations.methods import uses
+from attnmask.integrations.transformers.masks import PlannedMask, plan_tensor
 from attnmask.mask import Mask
 
+FAMILY = "_attnmask_family"  # on each module of a switched model
+PROBE = "_attnmask_probe"  # on each module of a model while it is probed
 UNSERVED = {
     "output_attentions": "attnmask never forms the attention weights, so output_attentions needs eager attention.",
     "indices": "attnmask does not serve attention over keys that an indexer selects.",
@@ -43,35 +44,35 @@ def attend(
     for name, message in UNSERVED.items():
         if options.get(name) is not None and options[name] is not False:
             raise ValueError(message)
-    bias = _as_logits(position_bias, query)
-    if attention_mask is None:
+    if isinstance(attention_mask, Tensor):
+        attention_mask = plan_tensor(attention_mask)
+    mask, bias = attention_mask, position_bias
+    if isinstance(mask, PlannedMask):
+        if mask.bias is not None:
+            bias = mask.bias if bias is None else bias.float() + mask.bias
+        mask = mask.mask
+    elif mask is None:
         mask = _implied_mask(module, query, key, options)
-    elif isinstance(attention_mask, Tensor):
-        dense = None if running.scope is None else running.scope.dense
-        planned_ahead = dense is not None and dense[0] is attention_mask and dense[1].device == query.device
-        mask = dense[1] if dense is not None and planned_ahead else plan_tensor(attention_mask)
-        if attention_mask.is_floating_point():
-            added = _as_logits(attention_mask, query)
-            bias = added if bias is None else bias + attention_mask
-    else:
-        mask = attention_mask.mask if isinstance(attention_mask, PlannedMask) else attention_mask
     if mask is not None and mask.device != query.device:  # a model spread over several devices
         mask = mask.to(query.device)
     sinks = _as_logits(sinks if s_aux is None else s_aux, query)
     if sinks is not None and sinks.dim() > 1:
         raise ValueError(f"attnmask serves one sink for each head, and this model has {list(sinks.shape)}.")
-    out = attention(query, key, value, mask, bias=bias, scale=scaling, softcap=softcap, sinks=sinks, dropout_p=dropout)
+    probe, bias = getattr(module, PROBE, None), _as_logits(bias, query)
+    run: Any = attention if probe is None else functools.partial(probe.attend, module)
+    out = run(query, key, value, mask, bias=bias, scale=scaling, softcap=softcap, sinks=sinks, dropout_p=dropout)
     return out.transpose(1, 2).contiguous(), None
 
 
-def plan_tensor(mask: Tensor) -> Mask:
-    """The pairs that a bool or additive 4D mask keeps."""
-    require_4d("attention_mask", mask)
-    if mask.is_floating_point():
-        return Mask.from_dense(~(mask.detach() < hides_below(mask.dtype)))
-    if mask.dtype != torch.bool:
-        raise TypeError(f"A 4D attention_mask must be bool or additive, got {mask.dtype}. For 0 and 1, use .bool().")
-    return Mask.from_dense(mask)
+def attention_layers(model: nn.Module) -> set[nn.Module]:
+    """The modules that look their attention up by the name in their config."""
+    return {module for module in model.modules() if _calls_interface(cast(Any, type(module)))}
+
+
+@functools.cache
+def _calls_interface(cls: Any) -> bool:
+    classes = [x for x in cls.__mro__ if issubclass(x, nn.Module) and x not in (nn.Module, PreTrainedModel)]
+    return any(uses(f, "ALL_ATTENTION_FUNCTIONS") for x in classes for f in vars(x).values() if inspect.isfunction(f))
 
 
 def _as_logits(logits: Tensor | None, query: Tensor) -> Tensor | None:
