@@ -37,7 +37,8 @@ def default_to_keep(q: Tensor) -> str | None:
 
     Dynamo compiles again when it changes. Other tracers would keep it for good, so their ops look it up as they run.
     """
-    if (name := default_backend()) is None or torch.compiler.is_exporting():
+    # In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it traces.
+    if (name := default_backend()) is None or torch.compiler._is_exporting_flag:
         return None
     return name if torch.compiler.is_dynamo_compiling() or not is_fake(q) else None
 
