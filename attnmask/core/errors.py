@@ -6,11 +6,12 @@ from torch import Tensor
 
 def require(holds: Tensor, message: str) -> None:
     """Checks values without stalling the host: where it cannot read them, this is a device-side assertion."""
-    if holds.is_cpu and not torch.compiler.is_compiling():
-        if not holds:
-            raise ValueError(message)
-    else:
-        torch._assert_async(holds, message)
+    try:
+        torch._assert_async(holds.all(), message)
+    except RuntimeError as error:
+        if message not in str(error):
+            raise
+        raise ValueError(message) from None
 
 
 def require_tensor(name: str, value: object) -> None:

@@ -29,12 +29,12 @@ def used_pages(name: str, table: Tensor, cache: Tensor, filled: Tensor) -> Tenso
     count, page_size = cache.shape[:2]
     _require_within(filled, table.shape[1] * page_size)
     table = table * (torch.arange(table.shape[1], device=table.device) * page_size < filled[:, None])
-    require(((table >= 0) & (table < count)).all(), f"{name} points outside the cache.")
+    require((table >= 0) & (table < count), f"{name} points outside the cache.")
     return table
 
 
 def _require_within(lengths: Tensor, capacity: int) -> None:
-    holds = ((lengths >= 0) & (lengths <= capacity)).all()
+    holds = (lengths >= 0) & (lengths <= capacity)
     require(holds, "A sequence's length, new tokens included, must lie between 0 and its capacity in the cache.")
 
 
@@ -75,7 +75,7 @@ class Cache(NamedTuple):
     def up_to(self, filled: Tensor | None, before: Tensor | None = None) -> "Cache":
         """The cache, once `filled` slots of each sequence are known to lie inside it. None is all of them."""
         if before is not None:
-            require((before >= 0).all(), "cache_seqlens must be 0 or more.")
+            require(before >= 0, "cache_seqlens must be 0 or more.")
         if self.table is None:
             if filled is not None:
                 _require_within(filled, self.k.shape[1])
@@ -121,7 +121,7 @@ class Rotary(NamedTuple):
     def rotate(self, x: Tensor, first: Tensor, advance: bool = True) -> Tensor:
         """`[B, L, H, D]` at the positions from `first` on, or without `advance` all at `first`."""
         position = first[:, None] + torch.arange(x.shape[1] if advance else 1, device=x.device)
-        require((position < self.cos.shape[0]).all(), "rotary_cos and rotary_sin end before the new tokens' positions.")
+        require(position < self.cos.shape[0], "rotary_cos and rotary_sin end before the new tokens' positions.")
         dtype, half = accumulator_dtype(x.dtype), self.cos.shape[1]
         cos, sin = (table[position][:, :, None].to(dtype) for table in (self.cos, self.sin))
         pair_axis, shape = (-1, (half, 2)) if self.interleaved else (-2, (2, half))

@@ -123,7 +123,7 @@ def flash_attn_varlen_func(
         0 if leftpad_k is None else per_sequence("leftpad_k", leftpad_k, batch, q.device).clamp(min=0).minimum(used)
     )
     if block_table is None:
-        require(((used >= 0) & (used <= room)).all(), "seqused_k must lie between 0 and each sequence's length.")
+        require((used >= 0) & (used <= room), "seqused_k must lie between 0 and each sequence's length.")
     else:
         pages = cache.used_pages("block_table", cache.check_block_table(block_table, batch, q.device), k, used)
         k, v = (cache.gather_pages(x, pages) for x in (k, v))

@@ -98,7 +98,7 @@ def _plan_blocks(blocks: Any, meaning: Meaning, q: Tensor, k: Tensor, v: Tensor)
     cu_k = cu_q if keys is queries else keys.seqstart.to(q.device)
     if hasattr(keys, "seqlen"):
         filled = keys.seqlen.to(q.device)
-        require(((filled >= 0) & (filled <= keys.padding)).all(), "k_seqinfo.seqlen must lie between 0 and kv_padding.")
+        require((filled >= 0) & (filled <= keys.padding), "k_seqinfo.seqlen must lie between 0 and kv_padding.")
         cu_q, cu_k = offsets_with_gaps(cu_q, cu_k[:-1], cu_k[:-1] + filled)
     elif meaning.top_left and keys is not queries:
         return causal_from_top_left(k, v, cu_q, cu_k[:-1], cu_k[1:], q_len, meaning.left)

@@ -3,15 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def require(holds: Tensor, message: str) -> None:
-    """Checks values without stalling the host: where it cannot read them, this is a device-side assertion."""
-    try:
-        torch._assert_async(holds.all(), message)
-    except RuntimeError as error:
-        if message not in str(error):
-            raise
-        raise ValueError(message) from None
+from attnmask.core.errors import require
 
 
 def refuse(found: Tensor, message: str) -> None:
