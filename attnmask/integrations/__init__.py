@@ -33,7 +33,8 @@ def enable(model: Model) -> Model:
         if not any(found):
             raise ValueError(
                 f"{type(model).__name__} holds no attention that attnmask can switch. enable() serves models of "
-                f"{', '.join(_LIBRARIES)}; in your own modules, call attnmask.attention."
+                f"{', '.join(_LIBRARIES)}, nn.MultiheadAttention, and modules that call torch's "
+                "scaled_dot_product_attention; anywhere else, call attnmask.attention."
             )
     except BaseException:
         disable(model)
@@ -68,7 +69,8 @@ def restore(cls: type[Model], patches: methods.Patches) -> Model:
 
 def _adapters(model: nn.Module) -> list[Any]:
     packages = {cls.__module__.partition(".")[0] for module in model.modules() for cls in type(module).__mro__}
-    return [methods.adapter(library) for library in _LIBRARIES if library in packages and library in sys.modules]
+    libraries = [library for library in _LIBRARIES if library in packages and library in sys.modules]
+    return [methods.adapter(name) for name in (*libraries, "pytorch")]  # that one takes what the others leave
 
 
 def _is_enabled_part(model: nn.Module) -> bool:

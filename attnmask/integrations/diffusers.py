@@ -16,6 +16,7 @@ from attnmask.core.errors import key_length_error
 from attnmask.integrations import legacy
 from attnmask.integrations.methods import override, replace, stock_method, unclaimed_modules, uses, wrap
 from attnmask.integrations.redirect import RedirectSdpa, redirected
+from attnmask.mask import Mask
 
 __getattr__ = legacy.lookup
 
@@ -89,10 +90,26 @@ def _require_sdpa_backend(module: nn.Module) -> None:
         )
 
 
+class _ViewedAsMask:
+    """Hands a `Mask` through a processor that views its mask as 4D."""
+
+    def __init__(self, mask: Mask) -> None:
+        self.mask, self.shape = mask, mask.shape
+
+    def view(self, *shape: int) -> Mask:
+        return self.mask
+
+
 def _prepare_mask(
-    attn: Any, attention_mask: Tensor | None, target_length: int, batch_size: int, out_dim: int = 3
-) -> Tensor | None:
+    attn: Any, attention_mask: Tensor | Mask | None, target_length: int, batch_size: int, out_dim: int = 3
+) -> Any:
     """As diffusers' method, which copies the mask for each head and pads one of the wrong length."""
+    if isinstance(attention_mask, Mask):
+        if type(attn.processor) in _VIEW_MASK_AS_4D:
+            return _ViewedAsMask(attention_mask)
+        # Any other processor may compute with its mask, as the additive tensor that diffusers passes.
+        bias = attention_mask.to_dense().float().log().expand(batch_size, attn.heads, -1, -1)
+        return bias.flatten(0, 1) if out_dim == 3 else bias
     if attention_mask is not None and type(attn.processor) in _VIEW_MASK_AS_4D:
         if attention_mask.shape[-1] != target_length:
             raise key_length_error("attention_mask", attention_mask.shape[-1], target_length)

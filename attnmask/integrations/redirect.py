@@ -65,7 +65,7 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    key_bias = attn_mask is not None and attn_mask.is_floating_point() and attn_mask.shape[2:-1] == (1,)
+    key_bias = isinstance(attn_mask, Tensor) and attn_mask.is_floating_point() and attn_mask.shape[2:-1] == (1,)
     if key_bias and not is_causal and query.dim() == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]:
         # Models pad with -10000, which is a bias: planning it in each layer would find nothing to skip.
         return attention(query, key, value, bias=attn_mask, scale=scale, dropout_p=dropout_p)
