@@ -128,3 +128,10 @@ def test_the_private_names_of_other_libraries_are_all_listed():
 
 def test_a_dozen_files_at_most_lie_at_the_top():
     assert len([path for path in (ROOT / "attnmask").iterdir() if path.is_file()]) <= 12
+
+
+def test_the_wheel_holds_every_package():
+    listed = re.search(
+        r"^packages = \[\n(.*?)^\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+    assert set(re.findall('"(.+)"', listed[1])) == PACKAGES

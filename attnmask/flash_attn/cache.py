@@ -33,9 +33,12 @@ def used_pages(name: str, table: Tensor, cache: Tensor, filled: Tensor) -> Tenso
     return table
 
 
-def _require_within(lengths: Tensor, capacity: int) -> None:
-    holds = (lengths >= 0) & (lengths <= capacity)
-    require(holds, "A sequence's length, new tokens included, must lie between 0 and its capacity in the cache.")
+def _require_within(lengths: Tensor | int, capacity: int) -> None:
+    message = "A sequence's length, new tokens included, must lie between 0 and its capacity in the cache."
+    if isinstance(lengths, Tensor):
+        require((lengths >= 0) & (lengths <= capacity), message)
+    elif not 0 <= lengths <= capacity:
+        raise ValueError(f"{message} Got {lengths} for {capacity} slots.")
 
 
 class Cache(NamedTuple):
@@ -72,16 +75,27 @@ class Cache(NamedTuple):
             if new.dtype != cache.dtype:
                 raise TypeError(f"{name} is {new.dtype} but its cache is {cache.dtype}. Cast it with .to().")
 
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def lengths(self, cache_seqlens: int | Tensor, k: Tensor | None, q: Tensor) -> Tensor:
+        """An int is checked here, on the host, where an error does not end the process."""
+        if isinstance(cache_seqlens, int):
+            for length in (cache_seqlens, cache_seqlens + (0 if k is None else k.shape[1])):
+                _require_within(length, self.capacity)
+        return per_sequence("cache_seqlens", cache_seqlens, q.shape[0], q.device)
+
     def up_to(self, filled: Tensor | None, before: Tensor | None = None) -> "Cache":
         """The cache, once `filled` slots of each sequence are known to lie inside it. None is all of them."""
         if before is not None:
             require(before >= 0, "cache_seqlens must be 0 or more.")
         if self.table is None:
             if filled is not None:
-                _require_within(filled, self.k.shape[1])
+                _require_within(filled, self.capacity)
             return self
         if filled is None:
-            filled = self.table.new_full(self.table.shape[:1], self.table.shape[1] * self.k.shape[1])
+            filled = self.table.new_full(self.table.shape[:1], self.capacity)
         return Cache(self.k, self.v, used_pages(self.table_name, self.table, self.k, filled), self.table_name)
 
     def write(self, k: Tensor, v: Tensor, first: Tensor) -> None:

@@ -214,7 +214,7 @@ def flash_attn_with_kvcache(
     batch, device = q.shape[0], q.device
     with torch.no_grad():
         slots = cache.Cache.checked(k_cache, v_cache, q, cache_batch_idx, block_table)
-        before = None if cache_seqlens is None else per_sequence("cache_seqlens", cache_seqlens, batch, device)
+        before = None if cache_seqlens is None else slots.lengths(cache_seqlens, k, q)
         first = None if cache_leftpad is None else per_sequence("cache_leftpad", cache_leftpad, batch, device)
         rotary = cache.Rotary.checked(rotary_cos, rotary_sin, rotary_interleaved, q)
         if k is None and v is None:
