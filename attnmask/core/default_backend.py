@@ -37,10 +37,14 @@ def default_to_keep(q: Tensor) -> str | None:
 
     Dynamo compiles again when it changes. Other tracers would keep it for good, so their ops look it up as they run.
     """
-    # In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it traces.
-    if (name := default_backend()) is None or torch.compiler._is_exporting_flag:
+    if (name := default_backend()) is None or _is_exporting():
         return None
     return name if torch.compiler.is_dynamo_compiling() or not is_fake(q) else None
+
+
+def _is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it traces. Later versions lack the flag."""
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
 class use_backend:
