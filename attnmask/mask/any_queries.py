@@ -31,7 +31,7 @@ class AnyQueries:
 
 def _may_keep(device: torch.device) -> bool:
     """Whatever traces, transforms, replays or captures a call must see the same operations in each."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling():
         return False
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False

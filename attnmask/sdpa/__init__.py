@@ -34,6 +34,8 @@ def scaled_dot_product_attention(
             raise ValueError("Nested tensors take no attn_mask, as in torch. Use is_causal, or attnmask.attention.")
         q, k, v, mask = nested.as_one_row(query, key, value, is_causal)
         return nested.like(query, scaled_dot_product_attention(q, k, v, mask, dropout_p, False, scale, enable_gqa))
+    if isinstance(scale, Tensor) and not scale.requires_grad:  # torch reads it as a number
+        scale = scale.item()
     rank = max(query.dim(), key.dim(), value.dim())
     if min(query.dim(), key.dim(), value.dim()) < 2:
         raise ValueError(

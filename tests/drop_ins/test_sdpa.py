@@ -127,3 +127,9 @@ def test_a_mask_in_torchs_own_function_compiles():
 def test_no_other_function_of_torch_takes_a_mask():
     with pytest.raises(TypeError, match="Mask"):
         torch.where(Mask(causal=True, kv_len=2), torch.ones(2), 0)
+
+
+def test_a_scale_in_a_tensor_as_in_torch():
+    q, scale = randn(2, 3, 5, 4), torch.tensor(0.3)
+    wanted = functional.scaled_dot_product_attention(q, q, q, scale=scale)
+    assert_same(scaled_dot_product_attention(q, q, q, scale=scale), wanted)

@@ -237,6 +237,26 @@ class ThroughAttribute(nn.Module):
         return self.kernel(self.qkv(x), x, x)
 
 
+KERNELS = {"sdpa": ALIAS}
+
+
+class Backend:
+    def run(self, qkv):
+        return KERNELS["sdpa"](*qkv)
+
+
+class ThroughBoundMethodAndObject(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backend, self.chosen = Backend(), self.fused
+
+    def fused(self, x):
+        return self.backend.run((x, x, x))
+
+    def forward(self, x):
+        return self.chosen(x)
+
+
 class CheckpointsAMethod(Direct):
     def attend(self, x):
         return helper(self.heads(x), self.dropout_p)
@@ -258,7 +278,9 @@ class OverMultihead(nn.MultiheadAttention):
         return super().forward(x, x, x.flip(0), need_weights=False)[0] + ALIAS(x, x, x)
 
 
-@pytest.mark.parametrize("cls", [Direct, ThroughHelper, ThroughAttribute, CheckpointsAMethod, OverMultihead])
+@pytest.mark.parametrize(
+    "cls", [Direct, ThroughHelper, ThroughAttribute, ThroughBoundMethodAndObject, CheckpointsAMethod, OverMultihead]
+)
 def test_modules_that_call_sdpa(cls):
     x = randn(2, 6, WIDTH)
     check_switch(stock.randomized(nn.Sequential(nn.LayerNorm(WIDTH), cls())), lambda model: model(x))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -53,6 +53,8 @@ def _names_reached(method: FunctionType, module: nn.Module) -> set[str]:
             reached.add(value.__name__)
         elif isinstance(value, (staticmethod, classmethod)):
             pending.append((value.__func__, owner))
+        elif isinstance(value, MethodType):
+            pending.append((value.__func__, value.__self__))
         elif isinstance(value, functools.partial):
             pending.append((value.func, owner))
         elif not isinstance(value, FunctionType):
@@ -63,7 +65,7 @@ def _names_reached(method: FunctionType, module: nn.Module) -> set[str]:
         else:
             names = list(_names_in(value.__code__))
             reached.update(names)
-            pending += [(named, owner) for named in _values_of(names, value, owner)]
+            pending += _values_of(names, value, owner)
     return reached
 
 
@@ -74,16 +76,24 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _values_of(names: list[str], function: FunctionType, owner: object) -> list[Any]:
-    """What the names may stand for. The module's other methods are left out, since they are looked at themselves."""
-    values = [function.__globals__.get(name) for name in names]
+def _values_of(names: list[str], function: FunctionType, owner: object) -> list[tuple[Any, object]]:
+    """What the names may stand for, each with its owner: globals, attributes of `self`, and what those hold."""
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():  # a decorator holds its function there
         with contextlib.suppress(ValueError):  # an empty one
             values.append(cell.cell_contents)
-    for module in [value for value in values if isinstance(value, ModuleType)]:
-        values += [vars(module).get(name) for name in names]
-    for name in names:
-        member = inspect.getattr_static(owner, name, None)
-        if not (isinstance(owner, nn.Module) and isinstance(member, FunctionType) and name not in vars(owner)):
-            values.append(member)
-    return values
+    found = [(value, owner) for value in values + _members(owner, names)]
+    for holder, _ in list(found):
+        if type(holder) in (dict, list, tuple):  # such as a table of implementations
+            found += [(x, owner) for x in (holder.values() if type(holder) is dict else holder) if callable(x)]
+        elif not isinstance(holder, (nn.Module, FunctionType)) and library_of(type(holder)) is None:
+            found += [(member, holder) for member in _members(holder, names)]
+    return found
+
+
+def _members(holder: object, names: list[str]) -> list[Any]:
+    """An `nn.Module`'s methods are left out, since they are looked at themselves."""
+    members = {name: inspect.getattr_static(holder, name, None) for name in names}
+    if isinstance(holder, nn.Module):
+        members = {name: x for name, x in members.items() if name in vars(holder) or not isinstance(x, FunctionType)}
+    return [member for member in members.values() if member is not None]
