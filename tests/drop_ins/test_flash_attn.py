@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attnmask import flash_attn as ours
+from attnmask import use_backend
 from attnmask.flash_attn import bert_padding
 from tests.drop_ins.dense import DEVICE, assert_same, compiled_once, ints, one_sequence, randn
 
@@ -183,6 +184,14 @@ def test_a_cache_with_no_lengths_is_full(extra):
     extra = {name: ints(*values) for name, values in extra.items()}
     found = ours.flash_attn_with_kvcache(q, k, v, causal=True, alibi_slopes=slopes, **extra)
     assert_same(found, ours.flash_attn_func(q, k, v, causal=True, alibi_slopes=slopes))
+
+
+@pytest.mark.parametrize("test", [test_packed_sequences, test_caches])
+def test_alibi_by_sequence_on_the_triton_kernels(triton_backend, test):
+    seeds = (seed for seed in itertools.count() if random_options(random.Random(seed), 4)["alibi_slopes"] is not None)
+    with use_backend("triton"):
+        for seed in itertools.islice(seeds, 3):
+            test(seed)
 
 
 def test_a_decoding_step_compiles_once():
