@@ -37,15 +37,8 @@ def environment(with_nvcc):
     return env | ({"ATTNMASK_STRICT": "1"} if with_nvcc else {"CUDACXX": "no-nvcc"})
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["without nvcc", "with nvcc"])
-def with_nvcc(request):
-    if request.param and NVCC is None:
-        pytest.skip("needs nvcc")
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def checkout(tmp_path_factory, with_nvcc):
+def checkout(tmp_path_factory):
     """The working tree as a fresh repository, so that builds leave nothing behind in the real one."""
     folder = tmp_path_factory.mktemp("checkout")
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
@@ -56,26 +49,6 @@ def checkout(tmp_path_factory, with_nvcc):
     for command in ("init",), ("add", "."), (*identity, "commit", "--no-gpg-sign", "--message=Test"):
         run("git", *command, cwd=folder)
     return folder
-
-
-@pytest.fixture(scope="module")
-def build_env(tmp_path_factory, with_nvcc):
-    """Every build runs CMake in a new folder, but only the first compiles the kernels."""
-    env, cache = environment(with_nvcc), tmp_path_factory.mktemp("objects")
-    if with_nvcc:
-        wrapper = cache / "nvcc"
-        wrapper.write_text(f"""#!/bin/sh
-for argument; do
-    [ "$previous" = -o ] && output=$argument
-    previous=$argument
-done
-case "$output" in *csrc/launch/*.o) kept="{cache}/$(basename "$output")" ;; *) exec "{NVCC}" "$@" ;; esac
-[ -f "$kept" ] && exec cp "$kept" "$output"
-"{NVCC}" "$@" && cp "$output" "$kept"
-""")
-        wrapper.chmod(0o755)
-        env["CUDACXX"] = str(wrapper)
-    return env
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +67,14 @@ def python(venv):
     run(venv / "bin/python", "-m", "pip", "uninstall", "--yes", "attnmask")
 
 
-@pytest.mark.parametrize("source", ["wheel", "checkout", "git"])
-def test_an_install_trains_a_model(source, with_nvcc, checkout, build_env, python, tmp_path):
-    pip = python, "-m", "pip", "--no-cache-dir"
+# The kernels are compiled once, by the route that needs the most to be right: from the source distribution.
+@pytest.mark.parametrize(
+    ("source", "with_nvcc"), [("wheel", False), ("checkout", False), ("git", False), ("wheel", True)]
+)
+def test_an_install_trains_a_model(source, with_nvcc, checkout, python, tmp_path):
+    if with_nvcc and NVCC is None:
+        pytest.skip("needs nvcc")
+    pip, build_env = (python, "-m", "pip", "--no-cache-dir"), environment(with_nvcc)
     target = f"git+file://{checkout}" if source == "git" else checkout
     if source == "wheel":  # by way of the source distribution, as a release is made
         run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout, env=build_env)

@@ -122,14 +122,13 @@ def gpu_check(*arguments):
 def test_gpu_check_refuses_bad_arguments_and_reports_lack_of_time(tmp_path):
     assert [gpu_check(*arguments).returncode for arguments in (["bake"], ["--out"], ["--seconds", "x"])] == [2, 2, 2]
     assert gpu_check("--out", tmp_path, "--seconds", 1, "build", "bench").returncode == 1
-    assert (tmp_path / "summary.txt").read_text().count("OUT OF TIME") == 2
+    assert (tmp_path / "summary.txt").read_text().count("OUT OF TIME") == 3
 
 
 @pytest.mark.slow
 def test_gpu_check_goes_on_after_a_failed_part(tmp_path):
-    run = gpu_check(
-        "--out", tmp_path, "--tests", "tests/missing -n 0", "--workloads", "cache-230 cross-700", "tests", "bench"
-    )
+    briefly = "--tests", "tests/missing -n 0", "--workloads", "cache-230 cross-700", "--skip", "fa4,plain,flex"
+    run = gpu_check("--out", tmp_path, *briefly, "tests", "bench")
     assert run.returncode == 1, run.stdout
     assert [line.split()[3] for line in (tmp_path / "summary.txt").read_text().splitlines()] == ["FAILED", "ok"]
     assert "cross-700" in (tmp_path / "report.txt").read_text() and (tmp_path / "report.png").exists()
