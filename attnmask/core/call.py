@@ -129,6 +129,6 @@ def new_outputs(call: Call) -> Outputs:
     columns = v.shape[3] if call.training and q.dtype in SHIFTS else 0
     return (
         new_out(q, v),
-        q.new_empty((batch, heads, STAT_ROWS, q_len), dtype=accumulator_dtype(q.dtype)),
-        q.new_empty((batch, heads, q_len, columns), dtype=torch.int8),
+        q.new_empty(batch, heads, STAT_ROWS, q_len, dtype=accumulator_dtype(q.dtype)),
+        q.new_empty(batch, heads, q_len, columns, dtype=torch.int8),
     )

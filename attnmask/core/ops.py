@@ -98,7 +98,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None, _: A
     grad_lse = None if grad_stats is None else grad_stats[:, :, LSE]
     args = (*tensors, *ctx.options, out, stats, residual, grad_out, grad_lse)
     gradients = iter(_FirstDerivative.apply(*args, *needs) if torch.is_grad_enabled() else backward_op(*args, needs))
-    return *(next(gradients) if needed else None for needed in needs), *(None,) * (_ARGUMENTS - _DIFFERENTIABLE)
+    return *[next(gradients) if needed else None for needed in needs], *(None,) * (_ARGUMENTS - _DIFFERENTIABLE)
 
 
 def _no_forward_mode(ctx: Any, *tangents: Tensor) -> Any:
@@ -135,8 +135,8 @@ def _is_recorded(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE])
 
 
-def _with_autograd(*args: Any) -> Outputs:
-    return _Attention.apply(*args) if _is_recorded(args) or forward_ad._current_level >= 0 else _below_autograd(args)
+def _with_autograd(args: Sequence[Any], recorded: bool) -> Outputs:
+    return _Attention.apply(*args) if recorded or forward_ad._current_level >= 0 else _below_autograd(args)
 
 
 def _for_training(args: tuple[Any, ...], training: bool) -> tuple[Any, ...]:
@@ -148,10 +148,10 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor]:
         flops.register()
     if torch._C._are_functorch_transforms_active():  # a mapped tensor does not show that it needs a gradient
         return _TransformedAttention.apply(*_for_training(args, torch.is_grad_enabled()))[:2]
-    if _is_recorded(args):
+    if recorded := _is_recorded(args):
         args = _for_training(args, True)
     # Only a tracer or a tensor subclass needs to see the trip through the Autograd key, which costs microseconds.
-    return (forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(*args))[:2]
+    return (forward_op(*args) if torch._C._has_torch_function(args[:_TENSORS]) else _with_autograd(args, recorded))[:2]
 
 
 def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:
@@ -162,7 +162,7 @@ def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:
     return getattr(torch.ops.attnmask, name).default
 
 
-LIBRARY.impl("_fwd", _with_autograd, "Autograd")
+LIBRARY.impl("_fwd", lambda *args: _with_autograd(args, _is_recorded(args)), "Autograd")
 _attend_op = define_composite(f"_attend({_CALL}) -> (Tensor, Tensor)", _attend)
 
 

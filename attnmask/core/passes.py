@@ -1,5 +1,7 @@
 """Runs a pass on the chosen backend, and does the little work that is the same for all of them."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -38,19 +40,20 @@ def backward(call: Call, saved: Saved, needs: Needs) -> list[Tensor]:
     # A bias that is the same for all keys moves the LSE and the sink's weight only, so its gradient needs no pairs.
     row_bias = call.bias is not None and needs.bias and call.bias.shape[3] == 1
     paired = needs._replace(bias=False, sinks=call.sinks is not None) if row_bias else needs
-    found = dispatch.backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)._asdict()
+    found = dispatch.backend_for(call, backward=True).backward(_as_kernels_expect(call), saved, paired)
+    by_rows: dict[str, Tensor] = {}
     if needs.sinks or row_bias:
         empty = stats[:, :, LOG2_SUM] == torch.inf
         to_sinks = stats.new_zeros(empty.shape)
         to_lse = to_sinks if grad_lse is None else grad_lse
         if call.sinks is not None:
-            to_sinks = _sink_weights(call, call.sinks[:, None], stats) * to_lse.where(empty, -found["delta"])
+            to_sinks = _sink_weights(call, call.sinks[:, None], stats) * to_lse.where(empty, -found.delta)
             to_sinks = to_sinks.where(call.sinks[:, None] != -torch.inf, 0)
-            found["sinks"] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
+            by_rows["sinks"] = to_sinks.sum((0, 2)).to(call.sinks.dtype)
         if call.bias is not None and row_bias:
             by_row = (to_lse - to_sinks).masked_fill(empty, 0)[..., None]
-            found["bias"] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
-    return [found[name] for name, needed in zip(Needs._fields, needs, strict=True) if needed]
+            by_rows["bias"] = by_row.sum_to_size(call.bias.shape).to(call.bias.dtype).contiguous()
+    return [by_rows[name] if name in by_rows else getattr(found, name) for name in compress(Needs._fields, needs)]
 
 
 def _sink_weights(call: Call, sinks: Tensor, stats: Tensor) -> Tensor:

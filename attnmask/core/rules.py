@@ -57,6 +57,6 @@ class Rules(NamedTuple):
     def new_plan(self) -> tuple[Tensor, Tensor]:
         rows = (self.batch, self.heads, self.fields)
         return (
-            torch.empty((*rows, self.q_len), dtype=torch.int32, device=self.device),
-            torch.empty((*rows, self.kv_len), dtype=torch.int32, device=self.device),
+            torch.empty(*rows, self.q_len, dtype=torch.int32, device=self.device),
+            torch.empty(*rows, self.kv_len, dtype=torch.int32, device=self.device),
         )
