@@ -6,6 +6,8 @@ from torch import Tensor
 
 def require(holds: Tensor, message: str) -> None:
     """Checks values without stalling the host: where it cannot read them, this is a device-side assertion."""
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(holds):
+        holds = torch._C._functorch.get_unwrapped(holds)  # the assertion has no rule for vmap
     try:
         torch._assert_async(holds.all(), message)
     except RuntimeError as error:
