@@ -20,7 +20,6 @@ from tests.integrations.transformers_cases import (
     tiny,
     tiny_config,
     tiny_pair,
-    tokens_like,
     transformers,
     with_images,
 )
@@ -194,49 +193,6 @@ def test_the_signature_is_kept():
         *inspect.signature(stock.forward).parameters,
         "branch_ids",
     }
-
-
-def train(model, rows, folder, collator=None, **options):
-    pytest.importorskip("accelerate")
-    arguments = transformers.TrainingArguments(
-        folder,
-        max_steps=3,
-        learning_rate=0.1,
-        optim="sgd",
-        gradient_checkpointing=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        dataloader_pin_memory=False,
-        **options,
-    )
-    trainer = transformers.Trainer(model, arguments, collator, rows)
-    trainer.train()
-    return torch.tensor([step["loss"] for step in trainer.state.log_history if "loss" in step])
-
-
-@pytest.mark.parametrize("way", ["ids", "collator", "branches"])
-def test_trainer_learns_as_on_padded_samples(way, tmp_path):
-    stock, model = tiny_pair("llama")
-    prompt, samples = [7, 8, 9], [tokens_like(PACKED[:, :length])[0].tolist() for length in (2, 6, 4)]
-    joined, ids = [token for sample in samples for token in sample], [1] * 2 + [2] * 6 + [3] * 4
-    rows, collator = [{"input_ids": joined, "attention_mask": ids, "labels": joined}], None
-    if way == "collator":
-        rows, collator = [{"input_ids": sample} for sample in samples], transformers.DataCollatorWithFlattening()
-    if way == "branches":
-        rows = [{"input_ids": prompt + joined, "branch_ids": [0] * 3 + ids, "labels": [-100] * 3 + joined}]
-    prompt = prompt if way == "branches" else []
-    padded = [
-        {"input_ids": prompt + x + [1] * (6 - len(x)), "labels": [-100] * len(prompt) + x + [-100] * (6 - len(x))}
-        for x in samples
-    ]
-    if not prompt:  # some versions of Trainer count a row's first label
-        for row in padded:
-            row["labels"] = [-100, *row["labels"][1:]]
-    with attnmask_runs():
-        losses = train(model, rows, tmp_path, collator)
-    torch.testing.assert_close(losses, train(stock, padded, tmp_path), rtol=1e-4, atol=0)
-    torch.testing.assert_close(model.state_dict(), stock.state_dict())
 
 
 def test_mixed_precision_wraps_and_unwraps():

@@ -1,8 +1,5 @@
 """Tiny random models match eager attention in both passes, or raise."""
 
-import copy
-import re
-
 import pytest
 import torch
 
@@ -15,10 +12,8 @@ from tests.integrations.transformers_cases import (
     attnmask_runs,
     run_apart,
     tiny,
-    tiny_config,
     tiny_pair,
     tokens_like,
-    transformers,
     with_images,
 )
 
@@ -186,39 +181,3 @@ def test_models_that_compute_with_their_mask_raise(kind):
 def test_attention_weights_are_refused(kind):
     with pytest.raises(ValueError, match="output_attentions needs eager"):
         tiny_pair(kind)[1](tokens_like(PADDED), output_attentions=True)
-
-
-def _every_language_model():
-    auto = transformers.models.auto.modeling_auto
-    heads = {
-        "CausalLM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        "MaskedLM": auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        "ImageTextToText": auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    }
-    return [(head, kind) for head, kinds in heads.items() for kind in kinds]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("head", "kind"), _every_language_model())
-@torch.no_grad()
-def test_no_language_model_is_silently_wrong(head, kind):
-    tokens = tokens_like(PADDED)
-    try:
-        with torch.device("meta"):
-            auto = getattr(transformers, f"AutoModelFor{head}")
-            assert auto.from_config(tiny_config(kind)).num_parameters() < 4e7
-        stock = tiny(kind, head)
-        padded = stock(input_ids=tokens, attention_mask=PADDED, use_cache=False).logits
-    except Exception:
-        pytest.skip("the stock model does not run at these sizes, or on text alone")
-    try:
-        model = attnmask.enable(copy.deepcopy(stock))
-        assert_same_values(model(input_ids=tokens, attention_mask=PADDED, use_cache=False).logits[LIVE], padded[LIVE])
-        packed = model(input_ids=tokens[:2], attention_mask=PACKED, labels=tokens[:2], use_cache=False)
-    except (ValueError, TypeError, AttributeError) as refusal:
-        assert re.search("attnmask|cannot take packed samples|keys but there are", str(refusal))
-        return
-    logits, loss = run_apart(stock, tokens[:2], PACKED)
-    assert_same_values(packed.logits[PACKED != 0], logits[PACKED != 0])
-    if head != "MaskedLM":
-        assert_same_values(packed.loss, loss)

@@ -8,12 +8,16 @@ import torch
 import attnmask
 from tests.integrations.stock import DEVICE, OpCounts, assert_as_accurate, assert_same, profiled_counts
 from tests.integrations.transformers_cases import (
+    FLAT,
     PACKED,
     PADDED,
+    WAYS,
+    additive,
     assert_as_apart,
     assert_same_values,
     attnmask_runs,
     cache_keyword,
+    causal_pairs,
     results,
     run_apart,
     tiny,
@@ -22,38 +26,6 @@ from tests.integrations.transformers_cases import (
     transformers,
     with_images,
 )
-
-FLAT = torch.tensor([[1] * 3 + [2] * 6 + [3] + [4] * 4], device=DEVICE)
-
-
-def causal_pairs(ids):
-    return ((ids[:, :, None] == ids[:, None]) & (ids[:, None] != 0)).tril()[:, None]
-
-
-def additive(pairs):
-    return torch.zeros(pairs.shape, device=DEVICE).masked_fill(~pairs, torch.finfo(torch.float32).min)
-
-
-def flattened(tokens, ids, **options):
-    samples = [{"input_ids": tokens[ids == sample].tolist()} for sample in ids.unique()]
-    batch = transformers.DataCollatorWithFlattening(**options)(samples)
-    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
-
-
-# Each way to say where the samples are: the ids that it can express, and the model's arguments.
-WAYS = {
-    "ids": (PACKED, lambda x, ids: {"attention_mask": ids}),
-    "float ids": (PACKED, lambda x, ids: {"attention_mask": ids.float()}),
-    "huge ids": (PACKED, lambda x, ids: {"attention_mask": ids * -(2**40)}),
-    "positions": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids)}),
-    "positions, no cache": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids), "use_cache": False}),
-    "collator": (FLAT, flattened),
-    "offsets": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_flash_attn_kwargs=True)),
-    "seq_idx": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_seq_idx=True)),
-    "seq_idx and padding": (PACKED, lambda x, ids: {"seq_idx": ids, "attention_mask": ids != 0}),
-    "4D bool": (PACKED, lambda x, ids: {"attention_mask": causal_pairs(ids)}),
-    "4D additive": (PACKED, lambda x, ids: {"attention_mask": additive(causal_pairs(ids))}),
-}
 
 
 def run_packed(model, tokens, way):
@@ -185,6 +157,74 @@ def test_ids_continue_a_cache(kind, static):
         for first, last in ((0, 7), (7, 8), (8, 14))
     ]
     assert_same_values(torch.cat(steps, 1)[PACKED != 0], run_apart(stock, tokens, PACKED)[0][PACKED != 0])
+
+
+@pytest.mark.parametrize(("way", "static"), [("ids", False), ("ids", True), ("positions", False), ("4D bool", False)])
+@torch.no_grad()
+def test_a_packed_cache_needs_its_ids(way, static):
+    model = attnmask.enable(tiny("llama")).cpu()
+    ids, describe = WAYS[way]
+    tokens, ones = tokens_like(ids).cpu(), torch.ones(len(ids), 15, dtype=torch.long)
+    cache = transformers.StaticCache(model.config, 20) if static else transformers.DynamicCache(config=model.config)
+    past = {cache_keyword(model): cache}
+    model(tokens, **{name: x.cpu() for name, x in describe(tokens, ids).items()}, **past)
+    for mask in (None, ones):
+        with pytest.raises(ValueError, match="cache holds packed samples"):
+            model(tokens[:, :1], attention_mask=mask, **past)
+    with pytest.raises(ValueError, match="cache holds packed samples"):
+        model.generate(ones, **past, max_new_tokens=1)
+    if static:
+        cache.reset()
+        model(tokens, **past)
+        assert model(tokens[:, :1], **past).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("step", [2, 0.5, "jump"])
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_positions_that_rise_are_one_sample(kind, step):
+    stock, model = tiny_pair(kind, **({"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {}))
+    tokens, index = tokens_like(FLAT), torch.arange(14, device=DEVICE)[None]
+    inputs = {"position_ids": index + 9 * (index > 5) if step == "jump" else index * step, "labels": tokens}
+    found, expected = model(tokens, **inputs, use_cache=False), stock(tokens, torch.ones_like(tokens), **inputs)
+    assert_same(results(model, found.logits, found.loss), results(stock, expected.logits, expected.loss))
+
+
+@pytest.mark.parametrize("way", ["ids", "4D bool"])
+def test_a_row_does_not_depend_on_the_others(way):
+    stock, model = tiny_pair("gpt2")
+    ids = torch.cat([FLAT, PADDED[2:]])
+    tokens = tokens_like(ids)
+    logits = model(tokens, **WAYS[way][1](tokens, ids)).logits
+    assert_same_values(logits[1:, 3:], stock(tokens[1:], attention_mask=ids[1:]).logits[:, 3:])
+    assert_same_values(logits[:1], run_apart(stock, tokens[:1], FLAT)[0])
+
+
+@pytest.mark.parametrize("offsets", [[0, 9, 5, 14], [5, 4, 5], [3, 4, 7], [0, 3, 4, 7], [0, 20], [0, 7, 28]])
+def test_offsets_must_rise_from_0_to_the_end_of_each_row(offsets):
+    model, offsets = attnmask.enable(tiny("llama")).cpu(), torch.tensor(offsets)
+    with pytest.raises(ValueError, match="offsets that rise from 0"):
+        model(tokens_like(PACKED[: 1 + (offsets[-1] == 28)]).cpu(), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+@pytest.mark.parametrize("ids", [[1, 1, 1, 2, 2, 1, 1, 1], [1, 1, 0, 0, 1, 1, 2, 2]])
+def test_a_sample_in_two_runs_is_joined_up_or_refused(ids):
+    ids = torch.tensor([ids])
+    tokens, (stock, model) = tokens_like(ids), (x.cpu() for x in tiny_pair("gpt2"))
+    assert_same_values(model(tokens, attention_mask=ids).logits[ids != 0], run_apart(stock, tokens, ids)[0][ids != 0])
+    with pytest.raises(ValueError, match="several runs, and a shift"):
+        model(tokens, attention_mask=ids, labels=tokens)
+    with pytest.raises(ValueError, match=r"several runs, and .* window"):
+        attnmask.enable(tiny("mistral")).cpu()(tokens, attention_mask=ids)
+
+
+def test_a_sample_that_would_change_the_rotary_frequencies_is_refused():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    stock, model = tiny_pair("llama", rope_parameters=rope, max_position_embeddings=20)
+    ids = 1 + torch.arange(40, device=DEVICE)[None] // 20
+    tokens = tokens_like(ids)
+    assert_as_apart(stock, model, model(tokens, attention_mask=ids, labels=tokens), tokens, ids)
+    with pytest.raises(ValueError, match="over 20 tokens"):
+        model(tokens, attention_mask=ids.roll(-1, 1).cummax(1).values)
 
 
 def test_restarting_positions_after_a_cache_are_refused():

@@ -18,6 +18,48 @@ PACKED = torch.tensor([[1, 1, 1, 0, 0, 2, 2, 2, 2, 2, 3, 3, 3, 3], [0, 7, 7, 7, 
 )
 PADDED = torch.tensor([[1] * 14, [1] * 9 + [0] * 5, [0] * 3 + [1] * 11], device=DEVICE)
 
+FLAT = torch.tensor([[1] * 3 + [2] * 6 + [3] + [4] * 4], device=DEVICE)
+
+
+def causal_pairs(ids):
+    return ((ids[:, :, None] == ids[:, None]) & (ids[:, None] != 0)).tril()[:, None]
+
+
+def additive(pairs, hidden=-3e38):
+    return torch.zeros(pairs.shape, device=DEVICE).masked_fill(~pairs, hidden)
+
+
+def flattened(tokens, ids, **options):
+    samples = [{"input_ids": tokens[ids == sample].tolist()} for sample in ids.unique()]
+    batch = transformers.DataCollatorWithFlattening(**options)(samples)
+    return {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+# Each way to say where the samples are: the ids that it can express, and the model's arguments.
+WAYS = {
+    "ids": (PACKED, lambda x, ids: {"attention_mask": ids}),
+    "float ids": (PACKED, lambda x, ids: {"attention_mask": ids.float()}),
+    "huge ids": (PACKED, lambda x, ids: {"attention_mask": ids * -(2**40)}),
+    "positions": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids)}),
+    "positions, no cache": (FLAT, lambda x, ids: {"position_ids": attnmask.position_ids(ids), "use_cache": False}),
+    "positions and ones": (
+        FLAT,
+        lambda x, ids: {"position_ids": attnmask.position_ids(ids), "attention_mask": ids.sign()},
+    ),
+    "positions and padding": (
+        PACKED,
+        lambda x, ids: {"position_ids": attnmask.position_ids(ids, pad_id=0), "attention_mask": ids != 0},
+    ),
+    "collator": (FLAT, flattened),
+    "offsets": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_flash_attn_kwargs=True)),
+    "seq_idx": (FLAT, lambda x, ids: flattened(x, ids, return_position_ids=False, return_seq_idx=True)),
+    "seq_idx and padding": (PACKED, lambda x, ids: {"seq_idx": ids, "attention_mask": ids != 0}),
+    "4D bool": (PACKED, lambda x, ids: {"attention_mask": causal_pairs(ids)}),
+    "4D additive": (PACKED, lambda x, ids: {"attention_mask": additive(causal_pairs(ids))}),
+    "4D of -1e4": (PACKED, lambda x, ids: {"attention_mask": additive(causal_pairs(ids), -1e4)}),
+}
+
+
 # Each size, and the names that configs have for it.
 _SIZES = [
     (VOCAB, "vocab_size vocab_size_per_layer_input"),
@@ -51,6 +93,8 @@ def _shrunk(config):
             arguments[name] = {"model_type": value.model_type, **_shrunk(value)}
         elif name == "initializer_range":
             arguments[name] = 0.2
+        elif name == "rope_parameters" and ("mrope_section" in (value or ()) or "_vl" in config.model_type):
+            arguments[name] = {**value, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
         elif name == "layer_types" and value:
             arguments[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
     return arguments

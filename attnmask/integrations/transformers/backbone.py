@@ -21,8 +21,8 @@ def unmet_need(model: Any, inputs: Inputs, tokens: Tensor, verdict: Verdict) -> 
     config, cached = getattr(model, "config", None), packed.may_be_cached(inputs)
     if getattr(config, "attn_temperature_tuning", False) and (cached or tokens.shape[1] >= config.floor_scale):  # type: ignore[union-attr]
         return f"it scales queries by their index, so rows must hold at most {int(config.floor_scale) - 1} tokens"  # type: ignore[union-attr]
-    if hasattr(model, "get_rope_index") or hasattr(model, "rope_deltas"):
-        has_images = any(name.endswith("grid_thw") or name == "inputs_embeds" for name in given)
+    if hasattr(model, "get_rope_index"):
+        has_images = any(name.endswith("grid_thw") for name in given)
         if "position_ids" not in given or (has_images and given["position_ids"].dim() < 3):
             return "pass position_ids with them, on all the axes that it gives each sample's images"
     if verdict.refusal is not None:
@@ -41,7 +41,8 @@ def unmet_need(model: Any, inputs: Inputs, tokens: Tensor, verdict: Verdict) -> 
 
 
 def hand_over(model: Any, inputs: Inputs, tokens: Any, packing: Packing | None, verdict: Verdict) -> Inputs:
-    given, mask = {**inputs, "branch_ids": None}, inputs.get("attention_mask")
+    given = {name: x for name, x in inputs.items() if verdict.is_innermost or name not in packed.BOUNDS}
+    given["branch_ids"], mask = None, inputs.get("attention_mask")
     if mask is None or is_tensor(mask, 2):
         require_same_packing(inputs, packing)
     if packing is not None:

@@ -19,7 +19,7 @@ from attnmask.integrations.transformers.backbone import hand_over, mark_cache, r
 from attnmask.integrations.transformers.labels import cut_labels, with_branched_loss
 from attnmask.integrations.transformers.masks import TOUCHED, PackedMask, PlannedMask
 from attnmask.integrations.transformers.packing import BOUNDS, Inputs, Packing, is_tensor, refuse_packing
-from attnmask.integrations.transformers.verdicts import Verdict, forget, judge
+from attnmask.integrations.transformers.verdicts import Verdict, doubt, judge
 
 _OWN_LOSS = "{} has a loss of its own, which cannot follow branch_ids. Pass no labels, and use token_log_probs."
 
@@ -100,7 +100,7 @@ def call(model: Any, stock: Method, kwargs: Inputs, names: tuple[str, ...] = (),
         refuse_packing(inputs, message.format(reason))
     except ValueError:
         if getattr(model, PROBE, None) is None:
-            forget(model)  # its user may now mend it
+            doubt(model)
         raise
     return run(hand_over(model, inputs, tokens, None, verdict) if verdict.builds_masks else inputs)
 
@@ -112,7 +112,8 @@ def _judge(model: Any, stock: Method, inputs: Inputs) -> Verdict:
         return probe.verdict
     ways = tuple(name for name in ("position_ids", *BOUNDS) if inputs.get(name) is not None)
     eager = not torch.compiler.is_compiling()
-    case = id(model), stock, call, ways, str(tokens.device), not eager or bool(tokens.shape[1] != 1)
+    fresh = bool(tokens.shape[1] != 1) if eager else torch.compiler.is_dynamo_compiling()
+    case = id(model), stock, call, ways, str(tokens.device), fresh
     verdict = judge(*case, eager)
     if verdict.refusal == "":
         try:

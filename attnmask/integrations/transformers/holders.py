@@ -19,7 +19,7 @@ from attnmask.integrations.transformers.packing import find_packing, is_tensor, 
 
 
 def watch() -> None:
-    wrap_method(PreTrainedModel, "__call__", _call_head)
+    PreTrainedModel.__call__ = _call_head  # type: ignore[method-assign, assignment]
     when_imported("transformers.trainer", _watch_trainer)
     when_imported("peft.peft_model", _watch_peft)
     when_imported("sentence_transformers", _watch_poolers)
@@ -31,10 +31,14 @@ def _holds_enabled(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and any(_holds_enabled(x) for x in model.children())
 
 
-def _call_head(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(model, FAMILY, None) is not None or not _holds_enabled(model):
-        return stock(model, *args, **kwargs)
-    return call(model, stock, kwargs, positional_names(type(model).forward), args)
+def _call_head(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(model, FAMILY) or not _holds_enabled(model):
+        return _call_module(model, *args, **kwargs)
+    return call(model, _call_module, kwargs, positional_names(type(model).forward), args)
+
+
+def _call_module(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(PreTrainedModel, model).__call__(*args, **kwargs)  # looked up late, since torch.fx replaces it
 
 
 def _watch_trainer(library: Any) -> None:

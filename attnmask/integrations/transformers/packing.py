@@ -95,8 +95,8 @@ def refuse_packing(inputs: Inputs, message: str) -> None:
     if inputs.get("branch_ids") is not None:
         raise ValueError(message)
     tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
-    masks = [x for x in (mask, inputs.get("decoder_attention_mask")) if is_tensor(x, 2) and x.dtype != torch.bool]
-    found = [holds_ids(x).any() for x in masks]
+    masks = [x for name, x in inputs.items() if name.endswith("attention_mask") and is_tensor(x, 2)]
+    found = [holds_ids(x).any() for x in masks if x.dtype != torch.bool]
     if tokens is not None and is_tensor(mask, 4):
         packing = find_packing(inputs, tokens)
         found += [] if packing is None else [packing.is_packed.any()]
@@ -173,12 +173,16 @@ def _samples(inputs: Inputs, tokens: Tensor) -> Tensor | None:
 
 
 def _restarts(positions: Tensor, live: Tensor, before: Tensor) -> Tensor:
-    """On three axes, an image's positions stand still or fall, but never back to where the row began."""
+    """Images stand still or fall on some axes. Beside them, only a return to the row's origin that lasts counts."""
     axes = positions[None] if positions.dim() < 3 else positions[:1] if len(positions) == 4 else positions
     low, high = (x.expand_as(live) for x in (axes.amin(0), axes.amax(0)))
-    is_text = (low == high).all(1, keepdim=True)
+    falls = high <= high.gather(1, before)
+    if len(axes) == 1:
+        return falls
+    lag = (torch.arange(live.shape[1], device=live.device) - low).where(live, live.shape[1])
+    lasts = lag.flip(1).cummin(1).values.flip(1) > lag.gather(1, before)
     at_origin = high <= high.gather(1, live.int().argmax(1, keepdim=True))
-    return (high <= high.gather(1, before)) & (is_text | at_origin)
+    return falls & ((low == high).all(1, keepdim=True) | (at_origin & lasts))
 
 
 def _samples_by_offsets(offsets: Tensor | None, key_offsets: Tensor | None, live: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from attnmask.functional import attention
 from attnmask.integrations.methods import Method, stock_method, uses
-from attnmask.integrations.transformers.attention import PROBE, attention_layers
+from attnmask.integrations.transformers.attention import FAMILY, PROBE, attention_layers
 from attnmask.integrations.transformers.labels import IGNORED
 from attnmask.integrations.transformers.packing import BOUNDS, Inputs, is_tensor, tokens_of
 from attnmask.positions import position_ids
@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
 
     refusal: str | None = None  # why it cannot be packed
     builds_masks: bool = False  # else it hands its arguments on to a model that does
+    is_innermost: bool = False
     shifts_labels: bool = False
     routes: bool = False  # whether it has a router's loss by default
     numbering: tuple[int, int, bool, int | None] | None = None  # see `backbone._number`
@@ -42,6 +43,7 @@ class Verdict(NamedTuple):
 
 
 def is_librarys(function: Any) -> bool:
+    """Whether a function or class comes from a library that hands a mask on as it is, and not from the user."""
     module = getattr(inspect.unwrap(getattr(function, "func", function)), "__module__", None) or ""
     return re.match(r"(torch|transformers|transformers_modules|accelerate|peft)\.", module) is not None
 
@@ -55,15 +57,15 @@ class Probe:
         self.inner, self.config = [x for x in models if x is not model], models[0].config
         with contextlib.suppress(ValueError):  # it has several
             self.config = self.config.get_text_config()
+        is_bystander = model is models[0] and not hasattr(model, FAMILY)  # a stock head, met in its `__call__`
         source = stock if hasattr(stock, "__wrapped__") else stock_method(model, "forward")
-        self.is_users = not is_librarys(source if stock is nn.Module.__call__ else stock)
+        self.is_users = not is_librarys(source if is_bystander else stock)
         bases = [vars(x)["forward"] for x in type(model).__mro__ if "forward" in vars(x) and x is not nn.Module]
         delegates = any(map(attention_layers, self.inner)) or (self.is_users and any(map(is_librarys, bases)))
         builds = not delegates or uses(source, re.compile(r"create_\w*mask").match)
         routes = bool(getattr(self.config, "output_router_logits", False))
-        self.verdict = Verdict(
-            None, builds and stock is not nn.Module.__call__, isinstance(model, GenerationMixin), routes
-        )
+        builds = builds and not is_bystander
+        self.verdict = Verdict(None, builds, not delegates, isinstance(model, GenerationMixin), routes)
         self.ran: set[nn.Module] = set()
         self.tolerance = 2e-3
 
@@ -221,8 +223,8 @@ class Probe:
             stack.callback(torch.clear_autocast_cache)
             warnings.simplefilter("ignore")
             for x in self.model.buffers():
-                if x.numel() < 2**20 and not x.is_inference():  # the larger ones are weights and tables
-                    stack.callback(x.data.copy_, x.clone())
+                if x.numel() < 2**20 and not x.is_meta:  # the larger ones are weights and tables
+                    stack.callback(lambda x, saved: torch.equal(x, saved) or x.data.copy_(saved), x, x.clone())
             for module, state in ((x, vars(x)) for x in self.modes):
                 stack.callback(state.update, {name: state[name] for name in ("training", PROBE) if name in state})
                 stack.callback(state.pop, PROBE)

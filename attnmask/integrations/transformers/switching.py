@@ -9,10 +9,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from attnmask.integrations.by_name import NAME, adopt_if_named
 from attnmask.integrations.methods import Undone, override, unclaimed_modules, wrap
 from attnmask.integrations.transformers.attention import FAMILY, attention_layers
+from attnmask.integrations.transformers.verdicts import forget
 
 
 def switch(model: nn.Module) -> bool:
     found = False
+    forget(model)
     for root in _outermost_models(model, set(unclaimed_modules(model))):
         attending = attention_layers(root)
         if not attending:
