@@ -65,7 +65,8 @@ class _Method:
             return getattr(type(model), name)(model, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
 
         vars(stock)["__signature__"], stock.__module__ = state["__signature__"], "transformers.modeling_utils"
-        vars(self).update(state, method=methods.adapter("transformers").CHANGES[name](stock))
+        change = methods.adapter("transformers").CHANGES.get(name)
+        vars(self).update(state, method=stock if change is None else change(stock))
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.method(*args, **kwargs)

@@ -141,6 +141,13 @@ def test_a_stock_head_that_pools_an_enabled_backbone_refuses():
         model(TOKENS, attention_mask=PACKED)
 
 
+def test_a_stock_head_does_not_generate_from_packed_prompts():
+    model = tiny("llama")
+    attnmask.enable(model.model)
+    with pytest.raises(ValueError, match="continues one prompt"):
+        model.generate(TOKENS, attention_mask=PACKED, max_new_tokens=1)
+
+
 def test_a_loss_of_its_own_refuses_branches():
     def smoothed(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
         output = own_loss(self, input_ids, attention_mask, labels, **kwargs)
@@ -263,6 +270,44 @@ def test_a_plain_module_around_a_backbone(head, reason):
     else:
         with pytest.raises(ValueError, match=reason):
             model(TOKENS[:1], FLAT)
+
+
+def test_a_plain_module_that_shifts_its_labels_has_them_cut():
+    class Mine(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.lm_head, self.config = model.model, model.lm_head, {"mine": True}
+
+        def forward(self, input_ids, attention_mask, labels):
+            return own_loss(self, input_ids, attention_mask, labels).loss
+
+    stock = tiny("llama")
+    loss = attnmask.enable(Mine(copy.deepcopy(stock)))(TOKENS, PACKED, TOKENS)
+    assert_same_values(loss, run_apart(stock, TOKENS, PACKED)[1])
+
+
+def test_the_router_loss_of_a_subclass_that_takes_no_other_arguments():
+    class Mine(transformers.MixtralForCausalLM):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask)
+
+    stock = Mine(tiny_config("mixtral", output_router_logits=True)).to(DEVICE).eval()
+    ids = torch.tensor([[1] * 7 + [5] * 7], device=DEVICE)
+    found = attnmask.enable(copy.deepcopy(stock))(TOKENS[:1], ids)
+    assert_same_values(found.aux_loss, stock(TOKENS[0].view(2, 7), None).aux_loss)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("LoraConfig", {"trainable_token_indices": [5, 9], "use_dora": True, "init_lora_weights": False}),
+        ("IA3Config", {"init_ia3_weights": False}),
+    ],
+)
+def test_other_adapters(method, options):
+    peft = pytest.importorskip("peft")
+    stock = peft.get_peft_model(tiny("llama"), getattr(peft, method)(task_type="CAUSAL_LM", **options))
+    assert_packs(stock, attnmask.enable(copy.deepcopy(stock)))
 
 
 def test_the_probe_leaves_no_trace():

@@ -13,7 +13,7 @@ from attnmask.integrations.transformers.switching import adopt, require_interfac
 __all__ = ["adopt", "require_interface", "switch", "token_log_probs", "unswitch"]
 __getattr__ = legacy.lookup
 
-CHANGES = {"forward": calls.forward, "generate": calls.generate}
+CHANGES = {"forward": calls.forward}
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, plan_mask)

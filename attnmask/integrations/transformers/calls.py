@@ -1,4 +1,4 @@
-"""Stands in front of the `forward` and `generate` of each model, and of the models inside it.
+"""Stands in front of the `forward` of each model, and of the models inside it.
 
 Each call is read from its own arguments and leaves nothing behind, so recomputation and nested calls need no care. A
 head has its labels cut and hands the rest on. The model that builds the masks gets the packing, and positions to match.
@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from attnmask.integrations.by_name import NAME
 from attnmask.integrations.methods import Method
 from attnmask.integrations.transformers import packing as packed
 from attnmask.integrations.transformers.attention import FAMILY, PROBE, UNSERVED
-from attnmask.integrations.transformers.backbone import hand_over, mark_cache, require_same_packing, unmet_need
+from attnmask.integrations.transformers.backbone import hand_over, mark_cache, unmet_need
 from attnmask.integrations.transformers.labels import cut_labels, with_branched_loss
 from attnmask.integrations.transformers.masks import TOUCHED, PackedMask, PlannedMask
 from attnmask.integrations.transformers.packing import BOUNDS, Inputs, Packing, is_tensor, refuse_packing
@@ -28,7 +29,7 @@ def forward(stock: Method) -> Method:
     names = positional_names(stock)
 
     def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(model, "config") or is_enabled(model):
+        if not isinstance(model, PreTrainedModel) or is_enabled(model):
             return call(model, stock, kwargs, names, args)
         if kwargs.pop("branch_ids", None) is not None:
             raise ValueError("branch_ids needs attnmask's attention. Call attnmask.enable(model).")
@@ -37,18 +38,6 @@ def forward(stock: Method) -> Method:
     branches = inspect.Parameter("branch_ids", inspect.Parameter.KEYWORD_ONLY, default=None)
     parameters = {"branch_ids": branches, **inspect.signature(stock).parameters}.values()
     vars(method)["__signature__"] = inspect.Signature(sorted(parameters, key=lambda x: x.kind))  # Trainer reads it
-    return method
-
-
-def generate(stock: Method) -> Method:
-    message = "generate() continues one prompt in each row, so it takes no packed samples or branch_ids. Pad the left."
-
-    def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_enabled(model):
-            refuse_packing({"input_ids": args[0] if args else kwargs.get("inputs"), **kwargs}, message)
-            require_same_packing(kwargs, None)
-        return stock(model, *args, **kwargs)
-
     return method
 
 
@@ -91,7 +80,7 @@ def call(model: Any, stock: Method, kwargs: Inputs, names: tuple[str, ...] = (),
     reason = verdict.refusal if tokens is None else unmet_need(model, inputs, tokens, verdict)
     message = f"{title} cannot take packed samples or branch_ids: {{}}."
     if reason is None and tokens is not None:
-        output = _run_packed(model, run, inputs, tokens, verdict)
+        output = _run_packed(model, stock, run, inputs, tokens, verdict)
         states = output.get("last_hidden_state", output.get("logits")) if isinstance(output, Mapping) else None
         if is_tensor(states, 3) and states.shape[1] > tokens.shape[1]:
             refuse_packing(inputs, message.format("it adds tokens to the row"))
@@ -123,7 +112,7 @@ def _judge(model: Any, stock: Method, inputs: Inputs) -> Verdict:
     return verdict
 
 
-def _run_packed(model: Any, run: Method, inputs: Inputs, tokens: Tensor, verdict: Verdict) -> Any:
+def _run_packed(model: Any, stock: Method, run: Method, inputs: Inputs, tokens: Tensor, verdict: Verdict) -> Any:
     has_labels = verdict.shifts_labels and any(inputs.get(name) is not None for name in ("labels", "shift_labels"))
     routes = inputs.get("output_router_logits") or (inputs.get("output_router_logits") is None and verdict.routes)
     cached = packed.may_be_cached(inputs)
@@ -143,8 +132,11 @@ def _run_packed(model: Any, run: Method, inputs: Inputs, tokens: Tensor, verdict
     if verdict.builds_masks:
         given = hand_over(model, given, tokens, packing, verdict)
     elif routes and packing is not None and is_tensor(inputs.get("attention_mask"), 2) and not cached:
-        given.update(attention_mask=packing.live.to(inputs["attention_mask"].dtype))  # its loss weighs tokens by it
-        given.update({} if any(inputs.get(x) is not None for x in BOUNDS) else {"seq_idx": packing.segments})
+        # The router's loss weighs tokens by the mask, so the ids go by another way if that reaches the backbone.
+        weights: Inputs = {"attention_mask": packing.live.to(inputs["attention_mask"].dtype)}
+        weights.update({} if any(inputs.get(x) is not None for x in BOUNDS) else {"seq_idx": packing.segments})
+        other = _judge(model, stock, {**inputs, **weights})
+        given.update(weights if other.refusal is None and other.has_plain_loss else {})
     output = run(given)
     if verdict.builds_masks:
         mark_cache(inputs, output, tokens, packing)

@@ -1,4 +1,4 @@
-"""What holds an enabled model and reads its batch first: `Trainer`, a head that is not enabled, PEFT, a pooler.
+"""What reads a batch before an enabled model does: `generate`, `Trainer`, a stock head, PEFT and a pooler.
 
 Their classes are wrapped once a model is enabled, and the wrappers do nothing more for any other model.
 """
@@ -13,13 +13,15 @@ from transformers import GenerationMixin, PreTrainedModel
 from attnmask.integrations.imports import when_imported, wrap_method
 from attnmask.integrations.methods import Method
 from attnmask.integrations.transformers.attention import FAMILY
+from attnmask.integrations.transformers.backbone import require_same_packing
 from attnmask.integrations.transformers.calls import call, is_enabled, positional_names
 from attnmask.integrations.transformers.labels import cut_labels
 from attnmask.integrations.transformers.packing import find_packing, is_tensor, refuse_packing, tokens_of
 
 
 def watch() -> None:
-    PreTrainedModel.__call__ = _call_head  # type: ignore[method-assign, assignment]
+    PreTrainedModel.__call__ = _call_head  # type: ignore[method-assign]
+    wrap_method(GenerationMixin, "generate", _generate)
     when_imported("transformers.trainer", _watch_trainer)
     when_imported("peft.peft_model", _watch_peft)
     when_imported("sentence_transformers", _watch_poolers)
@@ -39,6 +41,16 @@ def _call_head(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_module(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(PreTrainedModel, model).__call__(*args, **kwargs)  # looked up late, since torch.fx replaces it
+
+
+def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _holds_enabled(model):
+        message = "generate() continues one prompt in each row, so it takes no packed samples or branch_ids."
+        refuse_packing(
+            {"input_ids": args[0] if args else kwargs.get("inputs"), **kwargs}, message + " Pad on the left."
+        )
+        require_same_packing(kwargs, None)
+    return stock(model, *args, **kwargs)
 
 
 def _watch_trainer(library: Any) -> None:

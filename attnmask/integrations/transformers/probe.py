@@ -55,6 +55,10 @@ class Probe:
         self.model, self.stock, self.call, self.ways, self.device = model, stock, call, ways, device
         models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
         self.inner, self.config = [x for x in models if x is not model], models[0].config
+        self.special = {x for name, x in vars(self.config).items() if "token" in name and type(x) is int}
+        self.embeddings = {x for x in model.modules() if isinstance(x, nn.Embedding)}
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            self.embeddings |= {models[0].get_input_embeddings()}
         with contextlib.suppress(ValueError):  # it has several
             self.config = self.config.get_text_config()
         is_bystander = model is models[0] and not hasattr(model, FAMILY)  # a stock head, met in its `__call__`
@@ -88,11 +92,8 @@ class Probe:
 
     def sees(self, model: nn.Module, stock: Method, inputs: Inputs) -> bool:
         """Whether this call is the probe's own. A mask that a user's code chose for an inner call is not on trial."""
-        is_own, mask, tokens = (
-            model is self.model and stock is self.stock,
-            inputs.get("attention_mask"),
-            tokens_of(inputs),
-        )
+        is_own = model is self.model and stock is self.stock
+        mask, tokens = inputs.get("attention_mask"), tokens_of(inputs)
         chosen = self.is_users and not is_own and mask is not self.mask and (mask is None or is_tensor(mask, 2))
         if chosen and not self.verdict.builds_masks and tokens is not None and tokens.shape[:2] == self.ids.shape:
             inputs["attention_mask"] = self.ids
@@ -118,12 +119,12 @@ class Probe:
         limit = max(16, getattr(self.config, "max_position_embeddings", None) or 512)
         length = min(67, limit - 3) | 1
         self.index = index = torch.arange(length, device=self.device)[None]
-        configs = self.config, getattr(self.model, "config", self.config)
-        special = {x for config in configs for name, x in vars(config).items() if "token" in name and type(x) is int}
-        words = [x for x in range(min(self.config.vocab_size, 256)) if x not in special][-31:]
+        words = [x for x in range(min(self.config.vocab_size, 256)) if x not in self.special][-31:]
         tokens = torch.tensor(words, device=self.device)[index * 7 % len(words)]
         if self.verdict.builds_masks:
             self._find_numbering(tokens, limit - length)
+        with contextlib.suppress(Exception):  # it takes no labels, or none for each token
+            self._find_loss(tokens)
         ids, first = 1 + (index >= length - 8) + (index >= length - 3), length - 8
         middle, outputs = ids == 2, self._outputs(tokens, ids, poison=ids != 2)
         rows = tuple(tuple(x.shape[1:]) for x in outputs if x.shape[:2] != ids.shape)
@@ -138,11 +139,12 @@ class Probe:
 
         packed_error, untold_error = error(tokens, ids, middle), torch.inf
         if not reached.any():
-            return "it has no nn.Embedding through which to try that"
+            return "it has no embedding through which to try whether its layers mix tokens"
         if reached[middle].any():
             # A kernel that is told where samples end may multiply by 0 there, which does not stop NaN.
             with contextlib.suppress(ValueError):
-                untold_error = error(tokens, ids, middle, ways=()) if set(BOUNDS) & set(self.ways) else 0
+                untold = tuple(x for x in self.ways if x not in BOUNDS)
+                untold_error = 0 if untold == self.ways else error(tokens, ids, middle, ways=untold)
             if not 100 * packed_error < untold_error:
                 return "its layers mix tokens outside attention, or it builds its own mask"
         if not packed_error <= self.tolerance:
@@ -154,15 +156,13 @@ class Probe:
         with contextlib.suppress(Exception):
             jumps = error(forked, ids, (ids == 2) & ~fork, branch_ids=branches) <= self.tolerance
         self.verdict = self.verdict._replace(jumps=jumps)
-        with contextlib.suppress(Exception):  # it takes no labels, or none for each token
-            self._find_loss(tokens)
         used = {id(getattr(x, "config", None)) for x in self.ran}
         idle = any(id(getattr(x, "config", x)) in used for x in attention_layers(self.model) - self.ran)
         return "it has cross-attention, or other attention that text alone does not reach" if idle else None
 
     def _find_numbering(self, tokens: Tensor, room: int) -> None:
         """That by which a padded row comes out as it does with no position_ids."""
-        below = -any(isinstance(x, nn.Embedding) and hasattr(x, "offset") for x in self.modes)  # as OPT pads
+        below = -any(hasattr(x, "offset") for x in self.embeddings)  # as OPT pads
         numberings: list[Any] = [None, (0, 0, False, None), (0, below, True, None), (1, 1, False, None)]
         pad_id, mask = getattr(self.config, "pad_token_id", None), (self.index > 1) & (self.index != 6)
         if type(pad_id) is int and 0 <= pad_id < min(room, self.config.vocab_size):  # RoBERTa counts on from it
@@ -179,35 +179,31 @@ class Probe:
         self.verdict = self.verdict._replace(numbering=fits[0] if fits else None)
 
     def _find_loss(self, tokens: Tensor) -> None:
-        ones, labels = torch.ones_like(tokens), self.index % 2
+        """A loss that shifts its labels makes nothing of the first."""
+        ones, labels = torch.ones_like(tokens), torch.zeros_like(tokens)
         if "labels" in inspect.signature(self.stock).parameters or not self.verdict.builds_masks:
-            first = self._forward(tokens, ones, labels=labels.masked_fill(self.index > 0, IGNORED))["loss"]
-            self.verdict = self.verdict._replace(shifts_labels=not first > 0)
-            output = self._forward(tokens, ones, labels=labels)
-            plain = cross_entropy(output["logits"][0, :-1].float().to(self.device), labels[0, 1:])
-            is_plain = hasattr(self.model, "loss_function") and _distance(output["loss"], plain) <= self.tolerance
+            first = _tensors(self._forward(tokens, ones, labels=labels.masked_fill(self.index > 0, IGNORED)))
+            self.verdict = self.verdict._replace(shifts_labels=not next(x for x in first if not x.dim()) > 0)
+            loss, logits = _tensors(self._forward(tokens, ones, labels=labels))[:2]
+            plain = cross_entropy(logits[0, :-1].float().to(self.device), labels[0, 1:])
+            is_plain = hasattr(self.model, "loss_function") and _distance(loss, plain) <= self.tolerance
             self.verdict = self.verdict._replace(has_plain_loss=is_plain)
 
     def _per_token(self, outputs: list[Tensor]) -> Tensor:
         return torch.cat([x.reshape(*self.ids.shape, -1) for x in outputs if x.shape[:2] == self.ids.shape], 2)
 
     def _outputs(self, tokens: Tensor, ids: Tensor, **options: Any) -> list[Tensor]:
-        output = self._forward(tokens, ids, **options)
-        values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
-        return [
-            x.to(self.device) for x in values if torch.is_tensor(x) and x.is_floating_point() and x.shape[:1] == (1,)
-        ]
+        return [x.to(self.device) for x in _tensors(self._forward(tokens, ids, **options)) if x.shape[:1] == (1,)]
 
     def _forward(self, tokens: Tensor, ids: Tensor, poison: Any = None, ways: Any = None, **inputs: Any) -> Any:
         ways, (_, samples, lengths) = self.ways if ways is None else ways, ids.unique_consecutive(True, True)
         given = dict.fromkeys(BOUNDS, nn.functional.pad(lengths.cumsum(0), (1, 0)).int()) | {"seq_idx": samples.int()}
         given["position_ids"] = position_ids(ids, branch_ids=inputs.get("branch_ids"))
-        inputs |= {name: given[name] for name in ways} | (
-            {"output_router_logits": False} if self.verdict.routes else {}
-        )
+        inputs |= {name: given[name] for name in ways}
+        inputs |= {"output_router_logits": False} if self.verdict.routes else {}
         self.ids, self.poison, self.mask = ids, poison, (ids != 0).long() if ways else ids
         for module, training in self.modes.items():  # a whole model may ask for more inputs in training
-            module.training = training and poison is not None and "config" not in vars(module)
+            module.training = training and poison is not None and not isinstance(module, PreTrainedModel)
         return self.call(self.model, self.stock, {"input_ids": tokens.clone(), "attention_mask": self.mask, **inputs})
 
     @contextlib.contextmanager
@@ -229,9 +225,14 @@ class Probe:
                 stack.callback(state.update, {name: state[name] for name in ("training", PROBE) if name in state})
                 stack.callback(state.pop, PROBE)
                 state[PROBE] = self
-                if isinstance(module, nn.Embedding):
+                if module in self.embeddings:
                     stack.enter_context(module.register_forward_hook(self))
             yield
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+    return [x for x in values if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

@@ -51,10 +51,9 @@ def adopt(root: PreTrainedModel) -> None:
     attending = attention_layers(root)
     for module in root.modules():
         override(module, FAMILY, "part" if module is not root else "root" if attending else "unserved")
-        if module is root or (isinstance(module, PreTrainedModel) and not attending.isdisjoint(module.modules())):
-            for name in ("forward", "generate"):
-                if getattr(type(module), name, nn.Module.forward) is not nn.Module.forward:
-                    wrap(module, name, f"transformers.{name}")
+        is_served = module is root or (isinstance(module, PreTrainedModel) and attending & set(module.modules()))
+        if is_served and type(module).forward is not nn.Module.forward:
+            wrap(module, "forward", "transformers.forward")
 
 
 def require_interface(model: PreTrainedModel) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
 
 from attnmask.integrations.methods import Method
 from attnmask.integrations.transformers.probe import Probe, Verdict, is_librarys
@@ -69,13 +70,13 @@ def _structure(model: nn.Module) -> tuple[int, list[Any], list[str]]:
     layers: list[Any] = []
     modules, hooks, flags = [model], [], []
     for module in modules:
-        state, cls = vars(module), type(module)
+        state, cls, is_layer = vars(module), type(module), not isinstance(module, PreTrainedModel)
         modules += [x for x in state["_modules"].values() if x is not None]
-        layers += id(state["_forward_hooks"]), cls.forward, state["training"] and "config" not in state
+        layers += id(state["_forward_hooks"]), cls.forward, state["training"] and is_layer
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
             found = [*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values(), state.get("forward")]
             hooks += [x for x in found if x is not None and not isinstance(x, Probe) and not is_librarys(x)]
-        if not _is_stock(cls) and "config" not in state:
+        if not _is_stock(cls) and is_layer:
             flags += [f"{len(layers)}.{name}" for name, x in state.items() if x is True and name != "training"]
     return hash(tuple(layers)), hooks, flags
 
