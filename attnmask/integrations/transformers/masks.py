@@ -145,8 +145,9 @@ def plan_mask(
             mask_function, form = _by_position_in_branch(form, packing, keys.stop), None
         else:
             rules["branch_ids"] = _at(packing.branches, keys)
-    elif packing is not None and (form is None or any(form.get(x, keys.stop) < keys.stop for x in _WINDOWS)):
-        require_whole_samples(packing, "this model's window would count the tokens between them")
+    elif packing is not None and (windows := [0] if form is None else [form[x] for x in _WINDOWS if x in form]):
+        exceeds = (torch.arange(keys.stop, device=device) >= min(windows)).any()  # on the device, so no length is fixed
+        require_whole_samples(packing, "this model's window would count the tokens between them", exceeds)
     if form is None or form.get("window_outside_blocks", keys.stop) < keys.stop:
         shifted = lambda b, h, i, j: mask_function(b, h, i + q_offset, j + kv_offset)  # noqa: E731
         return PlannedMask(Mask.from_function(shifted, batch_size, None, q_length, kv_length, device, **rules))

@@ -56,7 +56,7 @@ class Probe:
         models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
         self.inner, self.config = [x for x in models if x is not model], models[0].config
         self.special = {x for name, x in vars(self.config).items() if "token" in name and type(x) is int}
-        self.embeddings = {x for x in model.modules() if isinstance(x, nn.Embedding)}
+        self.embeddings: set[nn.Module] = {x for x in model.modules() if isinstance(x, nn.Embedding)}
         with contextlib.suppress(NotImplementedError, AttributeError):
             self.embeddings |= {models[0].get_input_embeddings()}
         with contextlib.suppress(ValueError):  # it has several
