@@ -87,6 +87,24 @@ def test_an_image_in_the_prompt():
         assert_same_values(logits[:, at], stock(**alone).logits)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_numbers_its_tokens_itself_needs_position_ids(dtype):
+    """With weights this small, wrong positions change less than a 16-bit model may round."""
+    model = tiny_pair("llama", initializer_range=0.02)[1].to(dtype)
+    tokens, branches = tokens_like(IDS[1:]), BRANCHES[1:]
+    expected = model(tokens, branch_ids=branches).logits
+
+    def number(module, args, kwargs):
+        index = torch.arange(kwargs["input_ids"].shape[1], device=DEVICE)[None]
+        return args, kwargs | ({"position_ids": index} if kwargs["position_ids"] is None else {})
+
+    model.model.register_forward_pre_hook(number, with_kwargs=True)
+    with pytest.raises(ValueError, match="numbers tokens by their index"):
+        model(tokens, branch_ids=branches)
+    found = model(tokens, branch_ids=branches, position_ids=attnmask.position_ids(branch_ids=branches)).logits
+    assert torch.equal(found, expected)
+
+
 def test_prompt_labels_count_once_and_the_router_loss_is_added():
     _, model = tiny_pair("mixtral", sliding_window=None, output_router_logits=True)
     tokens = tokens_like(IDS)

@@ -243,7 +243,10 @@ def test_no_model_is_silently_wrong_with_images(head, kind, record_property):
     if positions.dim() == 3:
         text = attnmask.position_ids(ids)
         ways["one axis"] = {"attention_mask": None, "position_ids": text}
-        ways["four axes"] = {"attention_mask": None, "position_ids": torch.cat([text[None], positions[-3:]])}
+        with contextlib.suppress(ValueError), torch.no_grad():  # not all stock models take a text axis
+            four = {"attention_mask": None, "position_ids": torch.cat([text[None], positions[-3:]])}
+            stock(**row | four)
+            ways["four axes"] = four
     shifts = label_shift(stock, samples[0])
     expected = apart(stock, samples, shifts)
     for way, arguments in ways.items():

@@ -33,7 +33,7 @@ def unmet_need(model: Any, inputs: Inputs, tokens: Tensor, verdict: Verdict) -> 
         if ("label" in name or name in ("start_positions", "end_positions")) and x.shape[:2] != tokens.shape[:2]:
             return f"{name} must have one entry for each token, not one result for a whole row"
     if "branch_ids" in given and not verdict.jumps:
-        return "it is not causal, or does not go by position_ids alone"
+        return "it is not causal, or numbers tokens by their index. If it takes position_ids, pass attnmask's"
     unnumbered = verdict.numbering is None or (cached and verdict.numbering[3] is not None)
     if verdict.builds_masks and unnumbered and "position_ids" not in given:
         return "pass position_ids with them, since attnmask cannot number this model's tokens"
@@ -99,8 +99,10 @@ def _number(inputs: Inputs, tokens: Tensor, packing: Packing, numbering: Any) ->
 
 
 def _refuse_long_samples(config: Any, packing: Packing) -> None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):  # one for the model, or one for each kind of layer
+        if not isinstance(rope, dict) or rope.get("rope_type") not in ("dynamic", "longrope"):
+            continue
         size = rope.get("original_max_position_embeddings", config.max_position_embeddings)
         if packing.live.shape[1] > size:
             message = f"A sample of over {size} tokens changes the rotary frequencies of all, so it cannot be packed."

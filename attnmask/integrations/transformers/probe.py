@@ -5,6 +5,7 @@ no tolerance, and also shows a mixer whose weights are still zero.
 """
 
 import contextlib
+import functools
 import inspect
 import re
 import warnings
@@ -71,6 +72,7 @@ class Probe:
         builds = builds and not is_bystander
         self.verdict = Verdict(None, builds, not delegates, isinstance(model, GenerationMixin), routes)
         self.ran: set[nn.Module] = set()
+        self.inner_positions: Tensor | None = None
         self.tolerance = 2e-3
 
     def run(self) -> Verdict:
@@ -94,9 +96,11 @@ class Probe:
         """Whether this call is the probe's own. A mask that a user's code chose for an inner call is not on trial."""
         is_own = model is self.model and stock is self.stock
         mask, tokens = inputs.get("attention_mask"), tokens_of(inputs)
-        chosen = self.is_users and not is_own and mask is not self.mask and (mask is None or is_tensor(mask, 2))
-        if chosen and not self.verdict.builds_masks and tokens is not None and tokens.shape[:2] == self.ids.shape:
-            inputs["attention_mask"] = self.ids
+        is_handed_on = not is_own and not self.verdict.builds_masks and (mask is None or is_tensor(mask, 2))
+        if is_handed_on and tokens is not None and tokens.shape[:2] == self.ids.shape:
+            self.inner_positions = inputs.get("position_ids")
+            if self.is_users and mask is not self.mask:
+                inputs["attention_mask"] = self.ids
         return is_own
 
     def __call__(self, embedding: nn.Module, args: Any, output: Any) -> Any:
@@ -154,7 +158,11 @@ class Probe:
         forked = tokens.where((ids != 2) | (index >= first - 1), tokens.roll(-4, 1))
         jumps, branches = False, fork + 2 * (middle & ~fork)
         with contextlib.suppress(Exception):
-            jumps = error(forked, ids, (ids == 2) & ~fork, branch_ids=branches) <= self.tolerance
+            jump_error = functools.partial(error, forked, ids, (ids == 2) & ~fork, branch_ids=branches)
+            found = jump_error()  # beyond rounding, it must be far below that of positions that count the branch
+            counts = self.inner_positions is not None and (self.inner_positions.diff() == 1)[..., first:-3].all()
+            is_small = found <= 4 * packed_error + 1e-6 or 4 * found < jump_error(position_ids=position_ids(ids))
+            jumps = not counts and is_small and found <= self.tolerance
         self.verdict = self.verdict._replace(jumps=jumps)
         used = {id(getattr(x, "config", None)) for x in self.ran}
         idle = any(id(getattr(x, "config", x)) in used for x in attention_layers(self.model) - self.ran)
@@ -199,7 +207,7 @@ class Probe:
         ways, (_, samples, lengths) = self.ways if ways is None else ways, ids.unique_consecutive(True, True)
         given = dict.fromkeys(BOUNDS, nn.functional.pad(lengths.cumsum(0), (1, 0)).int()) | {"seq_idx": samples.int()}
         given["position_ids"] = position_ids(ids, branch_ids=inputs.get("branch_ids"))
-        inputs |= {name: given[name] for name in ways}
+        inputs = {name: given[name] for name in ways} | inputs
         inputs |= {"output_router_logits": False} if self.verdict.routes else {}
         self.ids, self.poison, self.mask = ids, poison, (ids != 0).long() if ways else ids
         for module, training in self.modes.items():  # a whole model may ask for more inputs in training
