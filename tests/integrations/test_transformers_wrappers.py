@@ -108,6 +108,26 @@ def test_a_subclass_may_hand_its_own_ids_to_super(mask):
     assert_as_apart(stock, model, attnmask.enable(model)(TOKENS, mask, PACKED, TOKENS), TOKENS, PACKED)
 
 
+@pytest.mark.parametrize("part", ["head", "backbone"])
+@pytest.mark.parametrize("how", ["super", "parent by name", "assigned"])
+def test_a_forward_that_names_no_argument(how, part):
+    stock = tiny("gpt2")
+    model = copy.deepcopy(stock)
+    module = model if part == "head" else model.transformer
+    parent = type(module)
+
+    class Mine(parent):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) if how == "super" else parent.forward(self, *args, **kwargs)
+
+    module.__class__ = parent if how == "assigned" else Mine
+    attnmask.enable(model)
+    if how == "assigned":
+        inner = module.forward
+        module.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    assert_as_apart(stock, model, model(TOKENS, attention_mask=PACKED, labels=TOKENS), TOKENS, PACKED)
+
+
 def own_loss(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
     logits = self.lm_head(self.model(input_ids, attention_mask, **kwargs)[0])
     loss = None if labels is None else nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])

@@ -30,7 +30,7 @@ def forward(stock: Method) -> Method:
 
     def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(model, PreTrainedModel) or is_enabled(model):
-            return call(model, stock, kwargs, names, args)
+            return call(model, stock, kwargs, names or inherited_names(type(model)), args)
         if kwargs.pop("branch_ids", None) is not None:
             raise ValueError("branch_ids needs attnmask's attention. Call attnmask.enable(model).")
         return stock(model, *args, **kwargs)
@@ -49,6 +49,12 @@ def is_enabled(model: Any) -> bool:
 @torch.compiler.assume_constant_result
 def positional_names(function: Method) -> tuple[str, ...]:
     return tuple(name for name, x in inspect.signature(function).parameters.items() if x.kind < x.VAR_POSITIONAL)[1:]
+
+
+@torch.compiler.assume_constant_result
+def inherited_names(cls: type) -> tuple[str, ...]:
+    """Those of the nearest `forward` that names any: one of `*args` hands them on."""
+    return next(filter(None, (positional_names(vars(x)["forward"]) for x in cls.__mro__ if "forward" in vars(x))), ())
 
 
 def call(model: Any, stock: Method, kwargs: Inputs, names: tuple[str, ...] = (), args: tuple[Any, ...] = ()) -> Any:

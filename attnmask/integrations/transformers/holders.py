@@ -14,7 +14,7 @@ from attnmask.integrations.imports import when_imported, wrap_method
 from attnmask.integrations.methods import Method
 from attnmask.integrations.transformers.attention import FAMILY
 from attnmask.integrations.transformers.backbone import require_same_packing
-from attnmask.integrations.transformers.calls import call, is_enabled, positional_names
+from attnmask.integrations.transformers.calls import call, inherited_names, is_enabled, positional_names
 from attnmask.integrations.transformers.labels import cut_labels
 from attnmask.integrations.transformers.packing import find_packing, is_tensor, refuse_packing, tokens_of
 
@@ -36,7 +36,7 @@ def _holds_enabled(model: Any) -> bool:
 def _call_head(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if hasattr(model, FAMILY) or not _holds_enabled(model):
         return _call_module(model, *args, **kwargs)
-    return call(model, _call_module, kwargs, positional_names(type(model).forward), args)
+    return call(model, _call_module, kwargs, inherited_names(type(model)), args)
 
 
 def _call_module(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -66,11 +66,12 @@ class Probe:
         source = stock if hasattr(stock, "__wrapped__") else stock_method(model, "forward")
         self.is_users = not is_librarys(source if is_bystander else stock)
         bases = [vars(x)["forward"] for x in type(model).__mro__ if "forward" in vars(x) and x is not nn.Module]
-        delegates = any(map(attention_layers, self.inner)) or (self.is_users and any(map(is_librarys, bases)))
+        innermost = not any(map(attention_layers, self.inner))
+        delegates = not innermost or (self.is_users and any(map(is_librarys, bases)))
         builds = not delegates or uses(source, re.compile(r"create_\w*mask").match)
         routes = bool(getattr(self.config, "output_router_logits", False))
         builds = builds and not is_bystander
-        self.verdict = Verdict(None, builds, not delegates, isinstance(model, GenerationMixin), routes)
+        self.verdict = Verdict(None, builds, innermost, isinstance(model, GenerationMixin), routes)
         self.ran: set[nn.Module] = set()
         self.inner_positions: Tensor | None = None
         self.tolerance = 2e-3
@@ -90,6 +91,9 @@ class Probe:
             adds_no_mixer = all(_PER_TOKEN.match(type(x).__module__) and not x._modules for x in own)
             if self.is_users and not self.verdict.builds_masks and adds_no_mixer:
                 refusal = None  # it needs more arguments, and the models inside it answer for themselves
+        if refusal is not None and self.verdict.is_innermost and not self.verdict.builds_masks:
+            self.verdict = self.verdict._replace(builds_masks=True)  # it may call its parent by name, not by `super()`
+            return self.run()
         return self.verdict._replace(refusal=refusal)
 
     def sees(self, model: nn.Module, stock: Method, inputs: Inputs) -> bool:
