@@ -39,13 +39,13 @@ void multiply(Warp& warp, const std::vector<Operand>& to, const std::vector<Oper
       };
       Row sum = {};
       if (added) memcpy(&sum, warp[(*added)[i].slot] + 16 * half, sizeof sum);
-      if (format.bytes == 2) {
-        for (int k = 0; k < depth; ++k) sum += a(k) * b(k);
-      } else {  // the GPU rounds its sums toward zero, which only TF32 inputs are precise enough to show
-        Exact exact = __builtin_convertvector(sum, Exact);
-        for (int k = 0; k < depth; ++k) exact += __builtin_convertvector(a(k) * b(k), Exact);
-        sum = __builtin_convertvector(Exact(ExactBits(exact) >> 29 << 29), Row);
+      // The GPU adds a product's terms with a few spare bits, and rounds the sum toward zero.
+      Exact exact = __builtin_convertvector(sum, Exact);
+      for (int k = 0; k < depth; k += 4) {
+        const Row four = a(k) * b(k) + a(k + 1) * b(k + 1) + (a(k + 2) * b(k + 2) + a(k + 3) * b(k + 3));
+        exact += __builtin_convertvector(four, Exact);
       }
+      sum = __builtin_convertvector(Exact(ExactBits(exact) >> 29 << 29), Row);
       memcpy(warp[to[i].slot] + 16 * half, &sum, sizeof sum);
     }
   warp.count().tensor_flops += 32 * to.size() * depth * format.bytes;  // TF32 runs at half the rate, so counts double
