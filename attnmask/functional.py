@@ -134,11 +134,13 @@ def checked_call(
         check_sinks(sinks, q)
     dense, relative = (None, None) if bias is None else check_bias(bias, q, k)
     table, q_index, k_index = (None,) * 3 if relative is None else (relative.table, relative.q_index, relative.k_index)
-    plan = plan_for_call(caller, mask, rules, q, k)
+    plan, local = plan_for_call(caller, mask, rules, q, k)
     # Drawn outside the op, which is then a pure function that checkpointing and CUDA graphs can replay.
     seed = torch.randint(2**62, (), device=q.device) if dropout_p > 0 else None
     # By position, in this one place: keywords would add a tenth to a call's host time.
-    return Call(q, k, v, dense, table, sinks, q_index, k_index, seed, *plan, scale, softcap, dropout_p, backend)
+    return Call(
+        q, k, v, dense, table, sinks, q_index, k_index, seed, *plan, scale, softcap, dropout_p, backend, False, local
+    )
 
 
 def _attention_op(

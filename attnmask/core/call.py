@@ -15,6 +15,9 @@ from attnmask.core.schema import alternatives
 LSE, ROW_MAX, LOG2_SUM = range(3)
 STAT_ROWS = 3
 LOG2_E = 1.4426950408889634
+# Up to this base-2 logit, rounding `ROW_MAX * scale_log2` moves a weight by under 2 ** -16, so 16-bit kernels take
+# scale and shift in one FMA. Beyond it they subtract first.
+HUGE_LOGIT = 256.0
 
 Outputs = tuple[Tensor, Tensor, Tensor]
 
@@ -44,12 +47,18 @@ class Call(NamedTuple):
     dropout_p: float
     backend: str | None
     training: bool = False  # whether a backward pass may follow
+    local: bool = True  # False if the mask has neither segments nor a short window. It guides tilings, never results.
 
     @property
     def plan(self) -> Plan | None:
         if self.queries is None or self.keys is None:
             return None
         return Plan(self.queries, self.keys, self.query_bits, self.key_bits, self.cells)
+
+    @property
+    def may_be_local(self) -> bool:
+        """Whether the plan's intervals may be much shorter than the row."""
+        return self.local and self.queries is not None
 
     @property
     def score_scale(self) -> float:

@@ -18,6 +18,8 @@ from attnmask.core.plan import Plan
 from attnmask.core.schema import signature
 
 _CALL = signature(Call)
+# Programs that 0.1.0 exported do not give `local`. The dispatcher leaves out a last argument that has its default.
+_EXPORTED_CALL = _CALL + "=True"
 _SAVED = signature(Saved, residual="Tensor")  # where there is none, it has no columns
 _ARGUMENTS = len(Call._fields)
 _TENSORS = len(TENSOR_FIELDS)
@@ -54,8 +56,8 @@ def _map_as_batch(op: Any, info: Any, dims: Sequence[Any], args: Sequence[Any]) 
 
 
 forward_op: Any = define_opaque(
-    f"_fwd({_CALL}) -> (Tensor, Tensor, Tensor)",
-    lambda *args: passes.forward(Call._make(args)),
+    f"_fwd({_EXPORTED_CALL}) -> (Tensor, Tensor, Tensor)",
+    lambda *args: passes.forward(Call(*args)),
     lambda *args: new_outputs(Call(*args)),
     lambda info, dims, *args: _map_as_batch(forward_op, info, dims, args),
 )
@@ -162,8 +164,8 @@ def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:
     return getattr(torch.ops.attnmask, name).default
 
 
-LIBRARY.impl("_fwd", lambda *args: _with_autograd(args, _is_recorded(args)), "Autograd")
-_attend_op = define_composite(f"_attend({_CALL}) -> (Tensor, Tensor)", _attend)
+LIBRARY.impl("_fwd", lambda *args: _with_autograd(Call(*args), _is_recorded(args)), "Autograd")
+_attend_op = define_composite(f"_attend({_EXPORTED_CALL}) -> (Tensor, Tensor)", lambda *args: _attend(*Call(*args)))
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:

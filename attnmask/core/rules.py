@@ -9,6 +9,7 @@ from attnmask.core.plan import BRANCHED_FIELDS, INTERVAL_FIELDS, TAGGED_FIELDS
 
 # The planners clamp positions to this distance from 0: beyond every token, and their sums still fit an int64.
 FAR = 2**61
+_SHORT_WINDOW = 1024
 
 
 class Rules(NamedTuple):
@@ -48,6 +49,11 @@ class Rules(NamedTuple):
         """Whether a rule reads a query's id, block or branch at its position among the keys."""
         own_ids = self.segment_ids is not None and self.q_segment_ids is None
         return own_ids or self.block_starts is not None or self.branch_ids is not None
+
+    @property
+    def local(self) -> bool:
+        """As `Call.local`."""
+        return self.segment_ids is not None or (isinstance(self.left, int) and self.left <= _SHORT_WINDOW)
 
     @property
     def hide_any(self) -> bool:

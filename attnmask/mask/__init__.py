@@ -31,16 +31,20 @@ class Mask:
     def __init__(self, **rules: Unpack[MaskKeywords]) -> None:
         """`q_len`, `kv_len` and `device` are needed only where no tensor tells. `q_len` defaults to `kv_len`."""
         given = given_rules("Mask", rules)
-        self._hold(planning.plan_rules(*check_rules(given)), given.get("repeat_batch", False), False)
+        checked = check_rules(given)
+        self._hold(planning.plan_rules(*checked), given.get("repeat_batch", False), False, checked.local)
 
-    def _hold(self, plan: Iterable[Any], repeat_batch: bool, any_q_len: bool) -> None:
+    def _hold(self, plan: Iterable[Any], repeat_batch: bool, any_q_len: bool, local: bool = True) -> None:
+        self._local = local  # only a hint, which is not stored
         self._plan, self._repeat_batch, self._any_q_len = Plan(*plan), repeat_batch, any_q_len
         self._any_queries = AnyQueries(self._plan) if any_q_len else None
 
     @classmethod
-    def _from_plan(cls, plan: Iterable[Any], repeat_batch: bool = False, any_q_len: bool = False) -> "Mask":
+    def _from_plan(
+        cls, plan: Iterable[Any], repeat_batch: bool = False, any_q_len: bool = False, local: bool = True
+    ) -> "Mask":
         mask = object.__new__(cls)
-        mask._hold(plan, repeat_batch, any_q_len)
+        mask._hold(plan, repeat_batch, any_q_len, local)
         return mask
 
     @classmethod
@@ -115,7 +119,8 @@ class Mask:
             if checked.key_mask is not None:
                 key_mask = tile_rows(key_mask, checked.batch)
                 key_mask = key_mask & tile_rows(checked.key_mask, checked.batch).bool()
-            return cls._from_plan(planning.plan_rules(*checked._replace(key_mask=key_mask)), repeat_batch, any_q_len)
+            plan = planning.plan_rules(*checked._replace(key_mask=key_mask))
+            return cls._from_plan(plan, repeat_batch, any_q_len, checked.local)
         return cls._from_plan(planning.plan_pairs([mask], checked), repeat_batch)
 
     @classmethod
@@ -174,7 +179,7 @@ class Mask:
         if isinstance(device, torch.dtype):
             raise TypeError(f"A Mask cannot become {device}. Code that computes with its mask needs a tensor.")
         plan = planning.move(_tensors(self), device)
-        return self._from_plan(plan, self._repeat_batch, self._any_q_len)
+        return self._from_plan(plan, self._repeat_batch, self._any_q_len, self._local)
 
     def to_dense(self) -> Tensor:
         """Bool `[B|1, H|1, Lq, Lk]`, True where a query sees a key."""
@@ -234,23 +239,26 @@ def plan_of(mask: Mask) -> Plan:
     return mask._plan
 
 
-def plan_for_call(caller: str, mask: Mask | Tensor | None, rules: Mapping[str, Any], q: Tensor, k: Tensor) -> Plan:
-    """The plan of what a call gives as `mask` and as keywords. With neither, all its fields are None."""
+def plan_for_call(
+    caller: str, mask: Mask | Tensor | None, rules: Mapping[str, Any], q: Tensor, k: Tensor
+) -> tuple[Plan, bool]:
+    """The plan of what a call gives as `mask` and as keywords, and `Call.local`. With neither, its fields are None."""
     rules = given_rules(caller, rules) if rules else rules
     if isinstance(mask, Mask):
         if rules:
             raise ValueError(f"A Mask is already planned, so {', '.join(rules)} cannot be added. Pass them to Mask().")
-        return mask._plan_for(q, k)
+        return mask._plan_for(q, k), mask._local
     if mask is None and not rules:
-        return _NO_PLAN
+        return _NO_PLAN, False
     sized: Any = {"q_len": q.shape[2], "kv_len": k.shape[2], "device": q.device, **rules}
     if mask is None:
-        return Mask._from_plan(planning.plan_rules(*check_rules(sized)), rules.get("repeat_batch", False))._plan_for(
-            q, k
-        )
-    if not isinstance(mask, Tensor):
+        checked = check_rules(sized)
+        planned = Mask._from_plan(planning.plan_rules(*checked), rules.get("repeat_batch", False), local=checked.local)
+    elif isinstance(mask, Tensor):
+        planned = Mask.from_dense(mask, **sized)
+    else:
         raise TypeError(f"mask must be a Mask or a bool tensor, got {type(mask).__name__}.")
-    return Mask.from_dense(mask, **sized)._plan_for(q, k)
+    return planned._plan_for(q, k), planned._local
 
 
 def _rules_beside_pairs(

@@ -33,7 +33,7 @@ def test_the_function_and_the_op(rules, q_len):
 
 
 def test_the_repeated_plan_keeps_the_promises_of_a_plan():
-    plan = plan_for_call("attention", Mask.from_dense(KEYS), {}, *tensors(5)[:2])
+    plan, _ = plan_for_call("attention", Mask.from_dense(KEYS), {}, *tensors(5)[:2])
     check_plan(Mask.from_plan(plan[:2]), KEYS)
 
 

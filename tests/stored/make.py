@@ -13,7 +13,8 @@ import attnmask
 from attnmask import Mask, RelativeBias
 
 LENGTH = 40
-OPS = "attention attention_with_lse _attend _fwd _bwd _plan _plan_offsets _pack _trace"
+# Those that an exported program can hold: it has no backward pass.
+OPS = "attention attention_with_lse _attend _fwd _plan _plan_offsets _pack _trace"
 
 
 def ids(length):

@@ -44,8 +44,9 @@ def test_exported_programs(release, name):
 
 @releases
 def test_each_op_still_takes_its_released_arguments(release):
-    for old, new in zip((release / "schemas.txt").read_text().splitlines(), make.schemas(), strict=True):
-        assert torch._C.parse_schema(new).is_backward_compatible_with(torch._C.parse_schema(old)), new
+    released = {old.name: old for old in map(torch._C.parse_schema, (release / "schemas.txt").read_text().splitlines())}
+    for new in map(torch._C.parse_schema, make.schemas()):
+        assert new.is_backward_compatible_with(released[new.name]), new
 
 
 @releases
