@@ -1,4 +1,4 @@
-"""The cases of test_compile.py: `python -m tests.compile_cases CAPABILITY CASE`."""
+"""The cases of test_compile.py: `python -m tests.compile_cases GPU CASE`."""
 
 import itertools
 import sys
@@ -7,8 +7,8 @@ import torch
 
 import attnmask
 from attnmask import Mask, RelativeBias
-from attnmask.triton_kernels import tiles
-from tests.offline import CARDS, compiling_for
+from tests.offline import compiling_for
+from tests.simulator import GPUS, assembler
 
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -29,7 +29,7 @@ def learned(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
-def each_tile(dtype, sizes, compiled):
+def each_tile(dtype, sizes):
     """Long, packed, short and single queries reach every entry of a card's table, and what is derived from it."""
     for dim in sizes:
         for q_len, kv_len in ((999, 1000), (1000, 1000), (20, 200), (1, 200)):
@@ -37,11 +37,11 @@ def each_tile(dtype, sizes, compiled):
 
 
 def half_tiles(compiled):
-    each_tile(torch.bfloat16, tiles.HALF, compiled)
+    each_tile(torch.bfloat16, (32, 64, 96, 128, 256, 512))
 
 
 def single_tiles(compiled):
-    each_tile(torch.float32, tiles.SINGLE, compiled)
+    each_tile(torch.float32, (32, 64, 512))
 
 
 def features(compiled):
@@ -60,7 +60,7 @@ def windows(compiled):
         bias = RelativeBias.window(learned(2, (2 * side - 1) ** 2), (side, side))
         bias = bias.to_dense().to(dtype) if side != 11 else bias
         train(64, 2, 2, side**2, side**2, 16 if side == 16 else 32, dtype, bias=bias, **packed(side**2))
-    assert {"attend_windows", "gradients_by_tile"} <= {kernel.name for _, kernel in compiled}
+    assert {"attnmask_fwd_windows", "attnmask_bwd_dbias"} <= {kernel.name for _, kernel in compiled}
 
 
 def planners(compiled):
@@ -77,7 +77,8 @@ def planners(compiled):
     )
     Mask.from_dense(torch.zeros(2, 1, 96, 96, dtype=torch.bool))
     Mask.from_cu_seqlens(lengths, lengths, 9, 9)
-    assert {kernel.name for _, kernel in compiled} == {"record_groups", "plan_tokens", "pack", "trace", "plan_offsets"}
+    names = {kernel.name.removeprefix("attnmask_plan_") for _, kernel in compiled}
+    assert names == {"groups", "tokens", "bits", "intervals", "offsets"}
 
 
 def fast_path(compiled):
@@ -89,6 +90,17 @@ def fast_path(compiled):
         assert "wgmma.mma_async" in ptx and "cp.async.cg" in ptx and "ld.global.b16" not in ptx
 
 
+def keep_their_registers(compiled):
+    """On the common calls ptxas serialises no product, and spills little: nothing in the loop of the plain blocks."""
+    for dim in (64, 72, 128, 256):
+        train(64, 2, 2, 611, 611, dim, **packed(611))
+        train(64, 2, 2, 4099, 4099, dim, causal=True, backward=dim != 128)
+    for launch, kernel in compiled:
+        found = assembler.report(kernel.asm["ptx"], kernel.name)
+        is_clean = not found["serialised"] and not found["spills_in_main_loop"] and found["spilled_bytes"] <= 128
+        assert is_clean, (kernel.name, launch.config, found)
+
+
 def new_sizes_compile_nothing(compiled):
     for batch, length in ((3, 611), (1, 640), (16, 65), (17, 1009), (2, 128), (1, 97)):
         train(batch, 2, 2, length, length, 16, backward=False, **packed(length))
@@ -96,13 +108,12 @@ def new_sizes_compile_nothing(compiled):
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    with compiling_for(capability) as compiled:
+    gpu = GPUS[sys.argv[1]]
+    with compiling_for(gpu) as compiled:
         globals()[sys.argv[2]](compiled)
     too_large = [
         (kernel.name, launch.config, kernel.metadata.shared)
         for launch, kernel in compiled
-        if kernel.metadata.shared > CARDS[capability].shared_bytes
-        or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
+        if kernel.metadata.shared > gpu.shared_bytes or (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
     ]
     assert compiled and not too_large, too_large

@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-CAPABILITIES = (80, 86, 90, 100)
+GPUS = ("a100", "l40s", "h100", "b200")
 
 
 def run_in_child(module, *arguments):
@@ -23,11 +23,13 @@ def run_in_child(module, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["half_tiles", "single_tiles", "features", "windows", "planners"])
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_compiles_and_fits(capability, case):
-    run_in_child("tests.compile_cases", capability, case)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_compiles_and_fits(gpu, case):
+    run_in_child("tests.compile_cases", gpu, case)
 
 
-@pytest.mark.parametrize("case", ["fast_path", "new_sizes_compile_nothing"])
+@pytest.mark.parametrize(
+    "case", ["fast_path", "new_sizes_compile_nothing", pytest.param("keep_their_registers", marks=pytest.mark.slow)]
+)
 def test_on_hopper(case):
-    run_in_child("tests.compile_cases", 90, case)
+    run_in_child("tests.compile_cases", "h100", case)

@@ -33,7 +33,7 @@ class PackLayout(NamedTuple):
 
 
 @triton.jit
-def pack(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
+def attnmask_plan_bits(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
     """One word of queries by `PACKED_WORDS` words of keys, as `[query, word, bit]`."""
     q_len, kv_len = layout.q_len, layout.kv_len
     query_words, key_words = tl.cdiv(q_len, WORD), tl.cdiv(kv_len, WORD)
@@ -44,7 +44,7 @@ def pack(at: PackPointers, layout: PackLayout, FIELDS: tl.constexpr) -> None:
     i, j = query_word * WORD + bit, word[:, None] * WORD + bit[None, :]
     is_query, is_key = i < q_len, j < kv_len // layout.pairs.unit * layout.pairs.unit
 
-    place = Rows(batch % layout.pair_batch, row % layout.heads, i * 0, i, is_query, is_query)
+    place = Rows(batch % layout.pair_batch, row % layout.heads, i * 0, query_word * WORD, bit, is_query, is_query)
     rows = row_addresses(at.pairs, layout.pairs, place)
     columns = offsets(j, layout.pairs.column, layout.pairs)
     allowed = tl.load(rows[:, None, None] + columns[None], is_query[:, None, None] & is_key[None], 0) != 0
@@ -82,7 +82,7 @@ class TraceLayout(NamedTuple):
 
 
 @triton.jit
-def trace(at: TracePointers, layout: TraceLayout, FIELDS: tl.constexpr) -> None:
+def attnmask_plan_intervals(at: TracePointers, layout: TraceLayout, FIELDS: tl.constexpr) -> None:
     """Each token's first and last partner, and whether its partners are one run."""
     blocks = tl.cdiv(layout.length, TRACED_TOKENS)
     row = (tl.program_id(0) // blocks).to(tl.int64)

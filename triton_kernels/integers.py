@@ -1,9 +1,15 @@
-"""Integer routines in plain Triton, so that the interpreter runs them too."""
+"""Integer routines, which the interpreter runs too."""
 
 import triton
 import triton.language as tl
 
-from attnmask.triton_kernels.constants import MIX_A, MIX_B
+from attnmask.triton_kernels.constants import INTERPRETED, MIX_A, MIX_B
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """An int32, with its origin hidden from the compiler."""
+    return x if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
 
 
 @triton.jit

@@ -50,7 +50,7 @@ def _plan_sequences(
 
 
 @triton.jit
-def plan_offsets(at: OffsetPointers, layout: OffsetLayout, FIELDS: tl.constexpr) -> None:
+def attnmask_plan_offsets(at: OffsetPointers, layout: OffsetLayout, FIELDS: tl.constexpr) -> None:
     queries, keys = layout.of_queries, layout.of_keys
     _plan_sequences(at.queries, at.q_offsets, at.k_offsets, layout.offsets, queries, keys.length, FIELDS)
     _plan_sequences(at.keys, at.k_offsets, at.q_offsets, layout.offsets, keys, queries.length, FIELDS)

@@ -1,4 +1,4 @@
-"""Loads, stores and products of tiles of q, k, v and their gradients.
+"""Loads and stores of tiles of q, k, v and their gradients.
 
 A tile is a tuple of parts along the head axis, each a power of two wide, so that a head of 72 runs as 64 + 16, not 128.
 """
@@ -10,22 +10,29 @@ import triton.language as tl
 
 from attnmask.triton_kernels.launch import Strides
 
-SLICE = tl.constexpr(32)
+# A `SLICED` program sums this many of a result's columns, in two parts.
+SLICE = tl.constexpr(128)
 
 
 class Rows(NamedTuple):
-    """Where a tile's rows lie in a `[batch, head, token, column]` tensor."""
+    """Where a tile's rows lie in a `[batch, head, token, column]` tensor.
+
+    A token is a scalar plus an offset, so that only the scalar changes from one block to the next.
+    """
 
     batch: Any  # int64
-    head: Any  # int64; of a pack, its first
-    sibling: Any  # which head of the pack
-    token: Any
+    head: Any  # int64; of a group, its first
+    sibling: Any  # which head of the group
+    first: Any
+    offset: Any
     exists: Any
     live: Any  # only these are read; the others may hold NaN
 
 
 @triton.constexpr_function
-def _widths(dim: int) -> list[int]:
+def _widths(dim: int, sliced: bool) -> list[int]:
+    if sliced:
+        return [SLICE.value // 2] * 2
     if dim > 256:  # narrow parts let the widest heads fit a small shared memory
         return [128] * ((dim + 127) // 128)
     whole = max(16, 1 << (dim - 1).bit_length())
@@ -34,18 +41,23 @@ def _widths(dim: int) -> list[int]:
 
 
 @triton.constexpr_function
-def part_count(dim: int) -> int:
-    return len(_widths(dim))
+def part_count(dim: int, sliced: bool) -> int:
+    return len(_widths(dim, sliced))
 
 
 @triton.constexpr_function
-def part_start(dim: int, part: int) -> int:
-    return sum(_widths(dim)[:part])
+def part_start(dim: int, sliced: bool, part: int) -> int:
+    return sum(_widths(dim, sliced)[:part])
 
 
 @triton.constexpr_function
-def part_width(dim: int, part: int) -> int:
-    return _widths(dim)[part]
+def part_width(dim: int, sliced: bool, part: int) -> int:
+    return _widths(dim, sliced)[part]
+
+
+@triton.jit
+def tokens(rows: Rows) -> tl.tensor:
+    return rows.first + rows.offset
 
 
 @triton.jit
@@ -54,21 +66,30 @@ def flat_rows(block: tl.tensor, batch: tl.tensor, heads: tl.tensor, length: tl.t
     row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists = row // length < batch.to(tl.int64) * heads
     token = (row % length).to(tl.int32)
-    return Rows(row // length // heads, row // length % heads, token * 0, token, exists, exists)
+    return Rows(row // length // heads, row // length % heads, token * 0, block * 0, token, exists, exists)
+
+
+@triton.jit
+def moved(rows: Rows, batch: tl.tensor, head: tl.tensor) -> Rows:
+    """The same tokens elsewhere, such as in a buffer of partial results."""
+    return Rows(batch, head, rows.sibling, rows.first, rows.offset, rows.exists, rows.live)
 
 
 @triton.jit
 def of_split(rows: Rows, split: tl.tensor, batch: tl.tensor) -> Rows:
-    """The same rows in a buffer of partial results, whose batch axis is `splits x batch`."""
-    return Rows(
-        rows.batch + tl.cast(split, tl.int64) * batch, rows.head, rows.sibling, rows.token, rows.exists, rows.live
-    )
+    """In a buffer whose batch axis is `splits x batch`."""
+    return moved(rows, rows.batch + tl.cast(split, tl.int64) * batch, rows.head)
+
+
+@triton.jit
+def only(rows: Rows, wanted: tl.tensor) -> Rows:
+    return Rows(rows.batch, rows.head, rows.sibling, rows.first, rows.offset, wanted, wanted)
 
 
 @triton.jit
 def dead_or_alive(rows: Rows) -> Rows:
     """Rows to load without waiting for the plan, for a kernel in which a dead one's NaN stays in its own row."""
-    return Rows(rows.batch, rows.head, rows.sibling, rows.token, rows.exists, rows.exists)
+    return only(rows, rows.exists)
 
 
 @triton.jit
@@ -78,14 +99,24 @@ def offsets(index: tl.tensor, stride: tl.tensor, strides: Strides) -> tl.tensor:
 
 
 @triton.jit
-def row_addresses(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
-    of_pack = base + (rows.batch * strides.batch + rows.head * strides.head) * strides.unit
-    of_sibling = offsets(rows.sibling, strides.head * strides.unit, strides)
-    return of_pack + (of_sibling + offsets(rows.token, strides.token * strides.unit, strides))
+def first_address(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
+    start = base + (rows.batch * strides.batch + rows.head * strides.head) * strides.unit
+    return start + offsets(rows.first, strides.token * strides.unit, strides)
 
 
 @triton.jit
-def _address(
+def row_offsets(strides: Strides, rows: Rows) -> tl.tensor:
+    of_sibling = offsets(rows.sibling, strides.head * strides.unit, strides)
+    return of_sibling + offsets(rows.offset, strides.token * strides.unit, strides)
+
+
+@triton.jit
+def row_addresses(base: tl.tensor, strides: Strides, rows: Rows) -> tl.tensor:
+    return first_address(base, strides, rows) + row_offsets(strides, rows)
+
+
+@triton.jit
+def address(
     base: tl.tensor,
     strides: Strides,
     rows: Rows,
@@ -94,38 +125,41 @@ def _address(
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    column, inside = first + tl.arange(0, WIDTH), wanted[:, None]
-    if tl.constexpr(DIM) % WIDTH != 0:
-        inside = inside & (column < DIM)[None, :]
-    return row_addresses(base, strides, rows)[:, None] + offsets(column, strides.column, strides)[None, :], inside
+    """Of `WIDTH` columns from `first`, and which of them to touch."""
+    column, inside = tl.arange(0, WIDTH), wanted[:, None]
+    if tl.constexpr(DIM) % WIDTH != 0 or (isinstance(first, tl.tensor) and tl.constexpr(DIM) % SLICE != 0):
+        inside = inside & (first + column < DIM)[None, :]
+    start = first_address(base, strides, rows) + offsets(tl.cast(first, tl.int32), strides.column, strides)
+    if len(start.shape) == 1:  # each row has a batch row and a head of its own
+        start = start[:, None]
+    return start + (row_offsets(strides, rows)[:, None] + offsets(column, strides.column, strides)[None, :]), inside
 
 
 @triton.jit
 def load(base: tl.tensor, strides: Strides, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
     parts = ()
-    for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.live, part_start(DIM, part), part_width(DIM, part), DIM)
-        parts += (tl.load(address, inside, 0),)
+    for part in tl.static_range(part_count(DIM, False)):
+        place, inside = address(
+            base, strides, rows, rows.live, part_start(DIM, False, part), part_width(DIM, False, part), DIM
+        )
+        parts += (tl.load(place, inside, 0),)
     return parts
 
 
 @triton.jit
-def store(
-    base: tl.tensor, strides: Strides, rows: Rows, parts: tl.tuple, DIM: tl.constexpr, ADD: tl.constexpr = False
-) -> None:
-    for part in tl.static_range(part_count(DIM)):
-        address, inside = _address(base, strides, rows, rows.exists, part_start(DIM, part), part_width(DIM, part), DIM)
-        if ADD:
-            tl.atomic_add(address, parts[part], inside, sem="relaxed")
-        else:
-            tl.store(address, parts[part], inside)
+def store(base: tl.tensor, strides: Strides, rows: Rows, parts: tl.tuple, DIM: tl.constexpr) -> None:
+    for part in tl.static_range(len(parts)):
+        place, inside = address(
+            base, strides, rows, rows.exists, part_start(DIM, False, part), parts[part].shape[1], DIM
+        )
+        tl.store(place, parts[part], inside)
 
 
 @triton.jit
-def zeros(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+def zeros(ROWS: tl.constexpr, DIM: tl.constexpr, SLICED: tl.constexpr) -> tl.tuple:
     parts = ()
-    for part in tl.static_range(part_count(DIM)):
-        parts += (tl.zeros([ROWS, part_width(DIM, part)], tl.float32),)
+    for part in tl.static_range(part_count(DIM, SLICED)):
+        parts += (tl.zeros([ROWS, part_width(DIM, SLICED, part)], tl.float32),)
     return parts
 
 
@@ -138,11 +172,10 @@ def scaled(parts: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def scaled_or_zero(parts: tl.tuple, factor: tl.tensor, keep: tl.tensor) -> tl.tuple:
-    """Zero in the rows not to keep, even where they hold NaN."""
+def zeroed(parts: tl.tuple, where: tl.tensor) -> tl.tuple:
     result = ()
     for part in tl.static_range(len(parts)):
-        result += (tl.where(keep[:, None], parts[part] * factor, 0.0),)
+        result += (tl.where(where, 0.0, parts[part]),)
     return result
 
 
@@ -155,40 +188,9 @@ def added(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def pair_products(a: tl.tuple, b: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    """`a @ b.T`."""
-    total = tl.dot(a[0], tl.trans(b[0]), input_precision=PRECISION)
-    for part in tl.static_range(1, len(a)):
-        total = tl.dot(a[part], tl.trans(b[part]), total, input_precision=PRECISION)
+def row_norms(parts: tl.tuple) -> tl.tensor:
+    """The 1-norm of each row."""
+    total = tl.sum(tl.abs(parts[0]), 1)
+    for part in tl.static_range(1, len(parts)):
+        total += tl.sum(tl.abs(parts[part]), 1)
     return total
-
-
-@triton.jit
-def sliced_pair_products(
-    a: tl.tensor,
-    a_strides: Strides,
-    a_rows: Rows,
-    b: tl.tensor,
-    b_strides: Strides,
-    b_rows: Rows,
-    DIM: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """`a @ b.T` from memory, in slices of the head: a wide fp32 tile, split in two for accuracy, fits nowhere."""
-    total = tl.zeros([a_rows.token.shape[0], b_rows.token.shape[0]], tl.float32)
-    for first in range(0, DIM, SLICE):
-        a_address, a_inside = _address(a, a_strides, a_rows, a_rows.live, first, SLICE, DIM)
-        b_address, b_inside = _address(b, b_strides, b_rows, b_rows.live, first, SLICE, DIM)
-        a_slice, b_slice = tl.load(a_address, a_inside, 0.0), tl.load(b_address, b_inside, 0.0)
-        total = tl.dot(a_slice, tl.trans(b_slice), total, input_precision=PRECISION)
-    return total
-
-
-@triton.jit
-def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
-    """`total + weights @ rows`."""
-    narrow = weights.to(rows[0].dtype)
-    result = ()
-    for part in tl.static_range(len(total)):
-        result += (tl.dot(narrow, rows[part], total[part], input_precision=PRECISION),)
-    return result

@@ -45,10 +45,10 @@ def _prepare_rules(rules: Rules) -> tuple[list[Launch], int]:
     given = (rule is not None for rule in (rules.q_offset, rules.left, rules.pad_id))
     config = rule_kernels.RuleConfig(rules.fields, rules.queries_among_keys, *given)
     blocks = cdiv(q_len, BLOCK.value) + cdiv(kv_len, BLOCK.value)
-    plan_tokens = Launch(rule_kernels.plan_tokens, rows * blocks, layout, config)
+    plan_tokens = Launch(rule_kernels.attnmask_plan_tokens, rows * blocks, layout, config)
     if rules.fields <= TAG:
         return [plan_tokens], 0
-    record_groups = Launch(rule_kernels.record_groups, rows * cdiv(members, BLOCK.value), layout, config)
+    record_groups = Launch(rule_kernels.attnmask_plan_groups, rows * cdiv(members, BLOCK.value), layout, config)
     return [record_groups, plan_tokens], rows * slots * SLOT_SIZE.value
 
 
@@ -57,7 +57,9 @@ def plan_offsets(q_offsets: Tensor, k_offsets: Tensor, left: int, right: int, qu
         q_len, kv_len = queries.shape[3], keys.shape[3]
         sides = offset_kernels.OffsetSide(q_len, left, right), offset_kernels.OffsetSide(kv_len, right, left)
         layout = offset_kernels.OffsetLayout(*sides, len(q_offsets))
-        return Launch(offset_kernels.plan_offsets, cdiv(max(q_len, kv_len), BLOCK.value), layout, TAGGED_FIELDS)
+        return Launch(
+            offset_kernels.attnmask_plan_offsets, cdiv(max(q_len, kv_len), BLOCK.value), layout, TAGGED_FIELDS
+        )
 
     at = offset_kernels.OffsetPointers(q_offsets, k_offsets, queries, keys)
     prepared(prepare, at, (left, right, queries.device))(at, queries.device)
@@ -68,7 +70,9 @@ def pack(pairs: Tensor, within: Plan | None, query_bits: Tensor, key_bits: Tenso
         batch, heads, query_words, key_words = cells.shape
         programs = batch * heads * query_words * cdiv(key_words, dense_kernels.PACKED_WORDS.value)
         layout = dense_kernels.PackLayout(Strides.of(pairs), *pairs.shape)
-        return Launch(dense_kernels.pack, programs, layout, 0 if within is None else within.queries.shape[2])
+        return Launch(
+            dense_kernels.attnmask_plan_bits, programs, layout, 0 if within is None else within.queries.shape[2]
+        )
 
     queries, keys = (None, None) if within is None else within[:2]
     at = dense_kernels.PackPointers(pairs, queries, keys, query_bits, key_bits, cells)
@@ -79,6 +83,8 @@ def trace(bits: Tensor, tokens: Tensor) -> None:
     def prepare() -> Launch:
         batch, heads, length, words = bits.shape
         programs = batch * heads * cdiv(length, dense_kernels.TRACED_TOKENS.value)
-        return Launch(dense_kernels.trace, programs, dense_kernels.TraceLayout(length, words), TAGGED_FIELDS)
+        return Launch(
+            dense_kernels.attnmask_plan_intervals, programs, dense_kernels.TraceLayout(length, words), TAGGED_FIELDS
+        )
 
     prepared(prepare, (bits,), (bits.device,))(dense_kernels.TracePointers(bits, tokens), bits.device)

@@ -177,7 +177,7 @@ def _find_slot(
 
 
 @triton.jit
-def record_groups(at: RulePointers, layout: RuleLayout, C: tl.constexpr) -> None:
+def attnmask_plan_groups(at: RulePointers, layout: RuleLayout, C: tl.constexpr) -> None:
     """Only the two ends of a run of members touch the table."""
     blocks = tl.cdiv(layout.members, BLOCK)
     row = _open_row(at, layout, tl.program_id(0) // blocks, C)
@@ -334,7 +334,7 @@ def _plan_block(
 
 
 @triton.jit
-def plan_tokens(at: RulePointers, layout: RuleLayout, C: tl.constexpr) -> None:
+def attnmask_plan_tokens(at: RulePointers, layout: RuleLayout, C: tl.constexpr) -> None:
     query_blocks = tl.cdiv(layout.q_len, BLOCK)
     blocks = query_blocks + tl.cdiv(layout.kv_len, BLOCK)
     row, block = _open_row(at, layout, tl.program_id(0) // blocks, C), tl.program_id(0) % blocks

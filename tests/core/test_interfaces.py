@@ -1,7 +1,6 @@
 """`varlen_attention`, the SDPA drop-in, `merge`, `RelativeBias`'s constructors and dropout."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -193,13 +192,20 @@ def test_explain_names_the_backend_and_the_reason():
         "torch.backends.fp32_precision = 'tf32'",
     ],
 )
-def test_fp32_stays_accurate_until_tf32_is_switched_on(switch):
-    arguments = pytest.importorskip("attnmask.triton_kernels.arguments")
-    call = SimpleNamespace(q=torch.zeros(1))
-    assert arguments.precision(call) == "tf32x3"
+@pytest.mark.triton
+def test_fp32_stays_accurate_until_tf32_is_switched_on(triton_backend, switch):
+    if triton_backend.interpreted:
+        pytest.skip("the interpreter has no tensor cores")
+    qkv = triton_backend.qkv(1, 1, 1, 70, 70, 32, dtype=torch.float32)
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in qkv))
+
+    def error():
+        return (triton_backend.attention(*qkv) - exact).abs().max()
+
+    accurate = error()
     try:
         exec(switch)
-        assert arguments.precision(call) == "tf32"
+        assert 4 * accurate < 2.0**-18 and 4 * accurate < error() < 2.0**-11  # TF32's own rounding
     finally:
         torch.set_float32_matmul_precision("highest")
         torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"

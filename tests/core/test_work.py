@@ -14,19 +14,21 @@ def steps(triton_backend):
     """Runs a forward and backward pass, and counts the plain and the tested steps of each kernel."""
     if not triton_backend.interpreted:
         pytest.skip("counts steps in the interpreter")
-    from attnmask.triton_kernels import scores
+    from attnmask.triton_kernels import walk
 
     def count(q_len, kv_len, wanted="qkv", **options):
-        counts, hide = {}, scores.hide
+        counts, sweep = {}, walk.sweep
 
         def counting(*args):
-            key = "by key" if args[-1].BY_KEY else "by query", "tested" if args[-2] else "plain"
-            counts[key] = counts.get(key, 0) + args[-1].OWN * args[-1].STREAMED / 64**2
-            return hide(*args)
+            course, tested, config = args[-3:]
+            if blocks := course.blocks.handle.data.item():
+                key = "by key" if config.BY_KEY else "by query", "tested" if tested else "plain"
+                counts[key] = counts.get(key, 0) + blocks * config.BLOCK_M * config.BLOCK_N / 64**2
+            return sweep(*args)
 
         qkv = triton_backend.qkv(1, 1, 1, q_len, kv_len, 16)
         qkv = [x.requires_grad_(name in wanted) for name, x in zip("qkv", qkv, strict=True)]
-        with mock.patch.object(scores, "hide", counting):
+        with mock.patch.object(walk, "sweep", counting):
             out = triton_backend.attention(*qkv, **options)
             if wanted:
                 out.sum().backward()
