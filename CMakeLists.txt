@@ -23,7 +23,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 # The kernels know nothing of Python, so only the binding is compiled again for another version of it.
 add_library(kernels STATIC
-  csrc/launch/backward_dkv.cu
+  csrc/launch/backward_dkdv.cu
   csrc/launch/backward_dq.cu
   csrc/launch/forward.cu
   csrc/launch/small_kernels.cu)

@@ -29,15 +29,13 @@ struct Call {
   Address stream;
 };
 
-// The work that a tiling suits: too few tiles to fill the card, short intervals, long intervals.
-enum Suits { kFew = 1, kShort = 2, kLong = 4 };
-
 // One compiled kernel, as the heuristics see it.
 struct Tiling {
   int dim, value_dim;
-  int parts;  // a tile's stationary rows, in units of 64
-  int step;   // streamed tokens per step
-  int blocks_per_sm, suits;
+  int parts, part_rows;  // a tile's stationary rows
+  int block_n;           // streamed tokens per step
+  int blocks_per_sm;
+  bool few, short_spans, long_spans;  // the work that it suits: too few tiles to fill the GPU, or such intervals
 };
 
 // How one kernel is to run; attnmask/backends/cuda/heuristics.py decides.
@@ -61,25 +59,26 @@ struct Forward {
 
 struct Backward {
   Tensor out, grad_out, dq, dk, dv;
-  Address residual, stats, grad_lse, delta;
-  int reach;                       // a query with a longer interval is *far*: its dq is summed in wide_dq
-  Address wide_dq;                 // fp32 [B, Hq, Lq, D]
+  Address residual, stats, grad_lse;
+  Address records;                 // fp32 [B, Hq, Lq, kRecordSize], delta first
+  int near_span;                   // a query with a longer interval is *far*: its dq is summed in wide_dq
+  Address wide_dq;                 // fp32 [B, Hq, Lq, D], in whole panels of kWideDqPanel
   Address partial_dk, partial_dv;  // fp32 [splits, B, Hkv, Lk, D or Dv]
 };
 
-constexpr int kMaxSortedTiles = 2048;
+constexpr int kMaxSplits = 32, kRecordSize = 4, kWideDqPanel = 32;
 
-std::vector<Tiling> forward_tilings(), dq_tilings(), dkv_tilings();
+std::vector<Tiling> forward_tilings(), dq_tilings(), dkdv_tilings();
 
 // Throws if the driver is too old for this build. The device becomes the thread's current one, as with each launch.
 void check_device(int device);
 
 void forward(const Call&, const Forward&, const Launch&);
-void merge_splits(const Call&, const Forward&, int splits);
+void combine_splits(const Call&, const Forward&, int splits);
 
 void prepare_backward(const Call&, const Backward&);
 void backward_dq(const Call&, const Backward&, const Launch&);
-void backward_dkv(const Call&, const Backward&, const Launch&);
+void backward_dkdv(const Call&, const Backward&, const Launch&);
 void finish_backward(const Call&, const Backward&, int splits);
 
 }  // namespace attnmask

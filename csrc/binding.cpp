@@ -21,18 +21,22 @@ PYBIND11_MODULE(_hopper, m) {
   auto as_tuples = [](const std::vector<Tiling>& tilings) {
     py::list rows;
     for (const Tiling& t : tilings)
-      rows.append(py::make_tuple(t.dim, t.value_dim, t.parts, t.step, t.blocks_per_sm, t.suits));
+      rows.append(py::make_tuple(t.dim, t.value_dim, t.parts, t.part_rows, t.block_n, t.blocks_per_sm, t.few,
+                                 t.short_spans, t.long_spans));
     return py::tuple(rows);
   };
   m.attr("FORWARD_TILINGS") = as_tuples(forward_tilings());
   m.attr("DQ_TILINGS") = as_tuples(dq_tilings());
-  m.attr("DKV_TILINGS") = as_tuples(dkv_tilings());
+  m.attr("DKDV_TILINGS") = as_tuples(dkdv_tilings());
+  m.attr("MAX_SPLITS") = kMaxSplits;
+  m.attr("RECORD_SIZE") = kRecordSize;
+  m.attr("WIDE_DQ_PANEL") = kWideDqPanel;
 
   m.def("check_device", check_device);
   m.def("forward", forward);
-  m.def("merge_splits", merge_splits);
+  m.def("combine_splits", combine_splits);
   m.def("prepare_backward", prepare_backward);
   m.def("backward_dq", backward_dq);
-  m.def("backward_dkv", backward_dkv);
+  m.def("backward_dkdv", backward_dkdv);
   m.def("finish_backward", finish_backward);
 }

@@ -1,5 +1,4 @@
-// Every Hopper instruction that the kernels use, by name. No other device code holds PTX or intrinsics,
-// which lets tests/cuda/emulator replace this folder and run the kernels on a CPU.
+// Every Hopper instruction that the kernels use, by name. No other device code holds PTX or intrinsics.
 #pragma once
 #include <cuda.h>
 #include <cuda_bf16.h>
@@ -57,7 +56,9 @@ DEVICE bool elect() {
 
 DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE uint32_t shuffle_xor(uint32_t x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE uint32_t ballot(bool x) { return __ballot_sync(~0u, x); }
+DEVICE bool any(bool x) { return __any_sync(~0u, x); }
 DEVICE int warp_min(int x) { return __reduce_min_sync(~0u, x); }
 DEVICE int warp_max(int x) { return __reduce_max_sync(~0u, x); }
 DEVICE int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
@@ -69,9 +70,21 @@ DEVICE float exp2(float x) {
   return x;
 }
 
+// Within 2^-22.
+DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// With both sides computed: the compiler would branch.
+DEVICE float select(bool which, float yes, float no) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(yes) : "f"(no), "r"(int(which)));
+  return yes;
 }
 
 // x, with its origin hidden from the compiler, so that no arithmetic on it is moved out of a loop.
@@ -83,6 +96,18 @@ DEVICE int opaque(int x) {
 // The upper word of `high:low << min(shift, 32)`, and the lower word of `high:low >> shift % 32`.
 DEVICE uint32_t funnel_left(uint32_t low, uint32_t high, int shift) { return __funnelshift_lc(low, high, shift); }
 DEVICE uint32_t funnel_right(uint32_t low, uint32_t high, int shift) { return __funnelshift_r(low, high, shift); }
+
+// Byte `i` of the result is the byte of `high:low` that the `i`th hexadecimal digit of `choice` names.
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t choice) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
+  return low;
+}
+
+// `earlier << 16`, with two saturated bytes below it.
+DEVICE uint32_t shift_in_bytes(uint32_t earlier, int high, int low) {
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(earlier) : "r"(high), "r"(low));
+  return earlier;
+}
 
 template <class T>
 DEVICE uint32_t pack(float low, float high) {
@@ -98,7 +123,7 @@ DEVICE uint32_t pack(float low, float high) {
 template <class T>
 DEVICE float2 unpack(uint32_t pair) {
   if constexpr (std::is_same_v<T, Half>) return __half22float2(reinterpret_cast<const __half2&>(pair));
-  else return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(pair));
+  else return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
 // ---- Global memory
@@ -120,7 +145,14 @@ DEVICE Layout& shared_memory() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// The tensor cores and the copy engine see these two kinds of store only after the writer's `fence_async`.
+// In one instruction: the compiler would load each half where it is used.
+DEVICE float2 load_shared(const float2* from) {
+  float2 both;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(both.x), "=f"(both.y) : "r"(shared_address(from)));
+  return both;
+}
+
+// The tensor cores and TMA see these two kinds of store only after the writer's `fence_async`.
 template <class T>
 DEVICE void store_shared(char* to, T value) { *reinterpret_cast<T*>(to) = value; }
 
@@ -136,33 +168,55 @@ DEVICE void fence_async() { ptx::fence_proxy_async(ptx::space_shared); }
 
 DEVICE void mbarrier_init(uint64_t* barrier, int arrivals) { ptx::mbarrier_init(barrier, arrivals); }
 DEVICE void fence_mbarrier_init() { ptx::fence_proxy_async(); }
-DEVICE void mbarrier_arrive(uint64_t* barrier) { ptx::mbarrier_arrive(barrier); }
+// One arrival for a whole warp.
+DEVICE void mbarrier_arrive(uint64_t* barrier) {
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :: "r"(shared_address(barrier)) : "memory");
+}
 DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, uint32_t bytes) {
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
 }
 DEVICE void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
-  while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {}
+  asm volatile("{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT; }"
+               :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-// ---- The copy engine. It fills loads with zeros, and clips stores, past any edge of the tensor.
+// ---- TMA. It fills loads with zeros, and clips stores, past any edge of the tensor.
 
-DEVICE void copy_in(char* to, const TensorMap& map, const int (&at)[4], uint64_t* done) {
+DEVICE void tma_load(char* to, const TensorMap& map, const int (&at)[4], uint64_t* done) {
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map, at, done);
 }
-DEVICE void copy_out(const char* from, const TensorMap& map, const int (&at)[4]) {
+DEVICE void tma_store(const char* from, const TensorMap& map, const int (&at)[4]) {
   ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
 }
-DEVICE void add_out(const char* from, const TensorMap& map, const int (&at)[4]) {
+DEVICE void tma_add(const char* from, const TensorMap& map, const int (&at)[4]) {
   ptx::cp_reduce_async_bulk_tensor(ptx::space_global, ptx::space_shared, ptx::op_add, &map, at, from);
 }
-DEVICE void commit_copies_out() { ptx::cp_async_bulk_commit_group(); }
+DEVICE void tma_commit() { ptx::cp_async_bulk_commit_group(); }
 // Returns once this thread's committed copies have read their shared memory.
-DEVICE void wait_copies_out() { ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{}); }
+DEVICE void tma_wait_stores() { ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{}); }
 
 // ---- The tensor cores: c[64, N] (+)= a[64, 16] b[16, N], by a whole warpgroup.
 
 // Major::K: the summed axis runs along an operand's rows in shared memory. Major::MN: across them.
 using gmma::Major;
+
+// Where an operand lies in shared memory, with the 128-byte swizzle and 1024 bytes between groups of 8 rows.
+struct Descriptor {
+  uint32_t low;
+
+  // `panel_bytes` matters only where a product's N crosses panels.
+  DEVICE Descriptor(const void* start, uint32_t panel_bytes) {
+    asm("bfe.u32 %0, %1, 4, 14;" : "=r"(low) : "r"(shared_address(start)));
+    low += panel_bytes >> 4 << 16;
+  }
+
+  DEVICE uint64_t operator+(int bytes) const {
+    uint64_t whole;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low + (bytes >> 4)), "n"(1024 >> 4 | 1 << 30));
+    return whole;
+  }
+};
 
 template <class Op, size_t... I, class... Operands>
 DEVICE void issue_mma(float* c, bool add, std::index_sequence<I...>, Operands... operands) {

@@ -53,7 +53,7 @@ inline TensorMap tensor_map(Address data, int element_bytes, const uint64_t (&si
   if (const CUresult status = encode(&map, type, 4, reinterpret_cast<void*>(data), sizes, strides, box,
                                      element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-    throw std::runtime_error("attnmask could not describe a tensor to the copy engine: driver error " +
+    throw std::runtime_error("attnmask could not describe a tensor to TMA: driver error " +
                              std::to_string(status));
 
   // Drivers up to 13.1 set a bit that is wrong for a tensor under 128 KiB. CUTLASS and Triton clear it too.

@@ -4,11 +4,10 @@
 
 #include "api.h"
 #include "hardware/runtime.cuh"
-#include "kernels/tiled.cuh"
+#include "kernels/backward.cuh"
 #include "parts/rows.cuh"
 #include "parts/scheduler.cuh"
 #include "parts/shape.cuh"
-#include "parts/softmax.cuh"
 
 namespace attnmask {
 
@@ -26,11 +25,11 @@ inline hw::TensorMap map_of(const Tensor& x, int heads, int tokens, int element_
       {uint32_t(kLineBytes / element_bytes), uint32_t(heads), uint32_t(tokens), 1});
 }
 
-inline PlanView view_by_query(const Call& call, int reach = INT_MAX) {
+inline PlanView view_by_query(const Call& call, int near_span = INT_MAX) {
   const Plan& plan = call.plan;
   return {pointer<int>(plan.queries), pointer<int>(plan.keys), pointer<uint32_t>(plan.query_bits),
           pointer<int8_t>(plan.cells), plan.batch, plan.heads, plan.fields, call.q.length, call.k.length,
-          ceil_div(call.k.length, 32), 1, reach};
+          ceil_div(call.k.length, 32), 1, near_span};
 }
 
 inline PlanView view_by_key(const Call& call) {
@@ -43,8 +42,8 @@ inline PlanView view_by_key(const Call& call) {
 }
 
 inline Scoring scoring_of(const Call& call) {
-  return {call.raw_scores, call.raw_scores ? call.scale * kLog2E : kLog2E,
-          call.softcap != 0 ? call.scale / call.softcap : call.scale, call.softcap};
+  const float scale_log2 = call.raw_scores ? call.scale * kLog2E : kLog2E;
+  return {call.raw_scores, scale_log2, 1 / scale_log2, call.softcap != 0 ? call.scale / call.softcap : call.scale, call.softcap};
 }
 
 inline RowIndex rows_of(const Tensor& x) { return {x.batch, x.heads, x.length}; }
@@ -61,7 +60,21 @@ void launch_rows(const Call& call, void (*for_bfloat16)(Params), void (*for_half
   hw::launch(call.bfloat16 ? for_bfloat16 : for_half, blocks, kRowThreads, 0, call.stream, params);
 }
 
-// The compiled shapes of one tiled kernel.
+// Fills what both backward kernels need. `pack` and `query_tokens` give the box of a load of queries.
+inline void describe_backward(BackwardParams& p, const Call& call, const Backward& pass, int pack, int query_tokens,
+                              int key_tokens) {
+  static_assert(sizeof(QueryRecord) == kRecordSize * sizeof(float));
+  p.q = map_of(call.q, pack, query_tokens);
+  p.grad_out = map_of(pass.grad_out, pack, query_tokens);
+  p.k = map_of(call.k, 1, key_tokens);
+  p.v = map_of(call.v, 1, key_tokens);
+  p.scoring = scoring_of(call);
+  p.query_rows = rows_of(call.q);
+  p.records = pointer<QueryRecord>(pass.records);
+  p.group_size = call.q.heads / call.k.heads;
+}
+
+// The compiled shapes of one tiled kernel, whose entry point is `Block<T, S>::kernel()`.
 template <template <class, class> class Block, class... Shapes>
 struct Family {
   static std::vector<Tiling> tilings() { return {Shapes::kTiling...}; }
@@ -79,7 +92,7 @@ struct Family {
   static void run_shape(const Call& call, const Launch& launch, const Params& params) {
     using WithBFloat16 = Block<hw::BFloat16, S>;
     using WithHalf = Block<hw::Half, S>;
-    hw::launch(call.bfloat16 ? tiled_kernel<WithBFloat16, S> : tiled_kernel<WithHalf, S>, launch.blocks, S::kThreads,
+    hw::launch(call.bfloat16 ? WithBFloat16::kernel() : WithHalf::kernel(), launch.blocks, S::kThreads,
                sizeof(WithHalf), call.stream, params);
   }
 };

@@ -1,6 +1,6 @@
 // Launches the kernels that run before and after the tiled ones.
+#include "kernels/combine.cuh"
 #include "kernels/finish.cuh"
-#include "kernels/merge.cuh"
 #include "kernels/order.cuh"
 #include "kernels/prepare.cuh"
 #include "launch/common.cuh"
@@ -26,43 +26,44 @@ Schedule start_schedule(const Call& call, const Launch& launch, const Tensor& ow
   s.ticket = pointer<int>(launch.ticket);
   s.order = pointer<int>(launch.order);
 
-  if (launch.ticket) hw::zero(launch.ticket, sizeof(int), call.stream);
-  if (launch.order) {
-    if (s.tiles > kMaxSortedTiles) throw std::invalid_argument("attnmask: too many tiles to sort");
-    hw::launch(order_kernel, plan.batch * plan.heads, kOrderThreads, sizeof(TileCosts), call.stream,
-               OrderParams{plan, pointer<int>(launch.order), s.tiles, s.tile_tokens});
-  }
+  if (launch.order)
+    hw::launch(attnmask_order_tiles, plan.batch * plan.heads, kOrderThreads, sizeof(ClassCounts), call.stream,
+               OrderParams{plan, pointer<int>(launch.order), s.ticket, s.tiles, s.tile_tokens});
+  else if (launch.ticket) hw::zero(launch.ticket, sizeof(int), call.stream);
   return s;
 }
 
 void check_device(int device) { hw::use_device(device); }
 
-void merge_splits(const Call& call, const Forward& pass, int splits) {
+void combine_splits(const Call& call, const Forward& pass, int splits) {
   hw::use_device(call.device);
-  launch_rows(call, merge_kernel<hw::BFloat16>, merge_kernel<hw::Half>, pass.out,
-              {pass.out, stats_of(call, pass.stats), scoring_of(call), pointer<float>(pass.sinks),
-               pointer<float>(pass.partial_out), pointer<float2>(pass.partial_stats),
-               pointer<uint16_t>(pass.residual), splits});
+  const int blocks = ceil_div(pass.out.batch * pass.out.heads * pass.out.length, kCombinedRows);
+  hw::launch(call.bfloat16 ? attnmask_fwd_combine<hw::BFloat16> : attnmask_fwd_combine<hw::Half>, blocks,
+             kCombineThreads, 0, call.stream,
+             {pass.out, stats_of(call, pass.stats), scoring_of(call).scale_log2, pointer<float>(pass.sinks),
+              pointer<float>(pass.partial_out), pointer<float2>(pass.partial_stats), pointer<uint8_t>(pass.residual),
+              splits});
 }
 
 void prepare_backward(const Call& call, const Backward& pass) {
   hw::use_device(call.device);
-  launch_rows(call, prepare_kernel<hw::BFloat16>, prepare_kernel<hw::Half>, pass.out,
-              {pass.out, pass.grad_out, stats_of(call, pass.stats), view_by_query(call, pass.reach),
-               pointer<float>(pass.grad_lse), pointer<uint8_t>(pass.residual), pointer<float>(pass.delta),
-               pointer<float>(pass.wide_dq), call.q.dim});
+  launch_rows(call, attnmask_bwd_prepare<hw::BFloat16>, attnmask_bwd_prepare<hw::Half>, pass.out,
+              {pass.out, pass.grad_out, stats_of(call, pass.stats), view_by_query(call, pass.near_span),
+               pointer<float>(pass.grad_lse), pointer<uint8_t>(pass.residual), pointer<QueryRecord>(pass.records),
+               pointer<float>(pass.wide_dq), scoring_of(call).scale_log2, call.q.dim});
 }
 
 void finish_backward(const Call& call, const Backward& pass, int splits) {
   hw::use_device(call.device);
-  auto finish = [&](const Tensor& to, Address from, int count, float scale, bool far_only) {
-    if (!from) return;
-    launch_rows(call, finish_kernel<hw::BFloat16>, finish_kernel<hw::Half>, to,
-                {to, pointer<float>(from), count, scale, far_only, view_by_query(call, pass.reach)});
-  };
-  finish(pass.dq, pass.wide_dq, 1, call.scale, true);
-  finish(pass.dk, pass.partial_dk, splits, call.scale, false);
-  finish(pass.dv, pass.partial_dv, splits, 1, false);
+  if (pass.wide_dq)
+    launch_rows(call, attnmask_bwd_finish_dq<hw::BFloat16>, attnmask_bwd_finish_dq<hw::Half>, pass.dq,
+                {pass.dq, pointer<float>(pass.wide_dq), call.scale, view_by_query(call, pass.near_span)});
+  if (splits > 1)
+    launch_rows(call, attnmask_bwd_reduce<hw::BFloat16>, attnmask_bwd_reduce<hw::Half>, call.k,
+                {{pass.dk, pointer<float>(pass.partial_dk), call.scale},
+                 {pass.dv, pointer<float>(pass.partial_dv), 1},
+                 call.k,
+                 splits});
 }
 
 }  // namespace attnmask

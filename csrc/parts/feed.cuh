@@ -1,25 +1,29 @@
 // The producer warp's loop. It takes tiles from the scheduler, walks each tile's range of the other side in steps,
 // drops the steps that no row sees, and tells the consumers what the others need.
 #pragma once
-#include "parts/ring.cuh"
+#include "parts/pipeline.cuh"
 #include "parts/scheduler.cuh"
 
 namespace attnmask {
 
+enum TileState { kStop, kNoSteps, kHasSteps };
+
 template <int Parts>
 struct Tile {
-  Item item;  // a negative batch ends the kernel
+  Item item;
+  int state;
   Span ranges[Parts];
 };
 
 enum StepFlag {
-  kEnd = 1,          // no step: the tile is complete
-  kTestColumns = 2,  // `visible` hides some tokens from every row
-  kTestTags = 4,
-  kTestBits = 8,
-  kHasDead = 16,  // `dead` marks tokens that may hold NaN
-  kHasFar = 32,   // some streamed token's interval is longer than the kernel's `other_reach`
-  kSkip = 64,     // never sent
+  kLast = 1,         // of its tile
+  kPartial = 2,      // some pair is hidden
+  kTestColumns = 4,  // `visible` hides some tokens from every row
+  kTestTags = 8,
+  kTestBits = 16,
+  kHasDead = 32,  // `dead` marks tokens that may hold NaN
+  kHasFar = 64,   // some streamed token's interval is longer than the kernel's `other_near_span`
+  kSkip = 128,    // never sent
 };
 
 template <int N>
@@ -33,75 +37,78 @@ struct Step {
 template <int N>
 struct HeldStep {
   const Step<N>* record;
-  int first, flags;
+  int flags;
 };
 
 // What a tile's live tokens have in common.
 struct Survey {
   Span range;       // holds every interval
   Span clean;       // steps in here need no look at the plan
+  Span full;        // every row of the tile sees all of it, if the intervals decide
   Span tags, alts;  // hold every tag, unless the tile is solid
   bool solid;
 };
 
-template <int Parts, int N>
+template <class S>
 struct Feed {
+  static constexpr int Parts = S::kParts, N = S::kBlockN;
+  // A step's record needs no barrier of its own: it arrives with the step's first stage, and is overwritten only after
+  // the producer has waited for a later stage to be released.
+  static constexpr int kRecords = 8;
+  static_assert(S::kStages + 3 <= kRecords);
+
   Mailbox<Tile<Parts>> tiles;
-  Mailbox<Step<N>> steps;
-  Survey survey;  // of the producer's current tile; kept here, as the producer has few registers
+  Step<N> steps[kRecords];
+  // The producer's own, kept here as it has few registers.
+  Survey survey;
+  int next_index;
 
-  DEVICE void init(int groups) {
-    tiles.init(groups);
-    steps.init(groups);
-  }
+  DEVICE const Step<N>& record(unsigned n) const { return steps[n % kRecords]; }
 
-  // The consumers' side. Both wait, and return false at the end: of the kernel, and of a tile.
-  DEVICE bool receive_tile(unsigned n) { return uniform(tiles.receive(n).item.place.batch) >= 0; }
-  DEVICE bool receive_step(unsigned n, HeldStep<N>& step) {
-    const Step<N>& record = steps.receive(n);
-    step = {&record, uniform(record.first), uniform(record.flags)};
-    return !(step.flags & kEnd);
-  }
+  // For consumers, once the step's first stage is full.
+  DEVICE HeldStep<N> step(unsigned n) const { return {&record(n), uniform(record(n).flags)}; }
 
   // Whether any row in one part of a tile may see the step.
-  DEVICE bool concerns(unsigned tile, int part, const HeldStep<N>& step) {
-    return Parts == 1 || uniform(tiles[tile].ranges[part].meets(step.first, N));
+  DEVICE static bool concerns(const Tile<Parts>& tile, int part, const HeldStep<N>& step) {
+    return Parts == 1 || !(step.flags & kPartial) || hw::any(tile.ranges[part].meets(step.record->first, N));
   }
 
-  // `loader` starts the copies: `begin_tile(n, place, has_steps)`, `step(place, first)` and `end_tile(place)`.
-  // It counts its slots in `steps`.
+  // `loader` starts the loads: `begin_tile(n, place, has_steps)` and `step(n, place)`.
   template <class Loader>
-  DEVICE void produce(const Schedule& schedule, const PlanView& plan, Loader loader, int other_reach = INT_MAX) {
+  DEVICE void produce(const Schedule& schedule, const PlanView& plan, Loader loader, int other_near_span = INT_MAX) {
     unsigned sent_tiles = 0, sent_steps = 0;
     int index = uniform(schedule.is_chosen(plan) ? hw::block_index() : schedule.items);
     while (index < schedule.items) {
-      keep_uniform(sent_tiles, sent_steps, loader.steps);
-      const int next = schedule.draw();  // early, to hide the atomic's latency
+      keep_uniform(sent_tiles, sent_steps);
+      const int drawn = schedule.draw();  // early, to hide the atomic's latency
       Tile<Parts>& tile = tiles.draft(sent_tiles);
       const Item& item = tile.item;
       store_once(tile.item, schedule.item(index, plan));
+      if (lane() == 0) next_index = drawn;
       if (take_survey(schedule, plan, tile)) {
-        tiles.send(sent_tiles);
-        const Span range = {uniform(survey.range.lo), uniform(survey.range.hi)};
-        loader.begin_tile(sent_tiles++, item.place, !range.empty());
-        for (int first = range.lo; first < range.hi; first += N) {
-          Step<N>& step = steps.draft(sent_steps);
-          int flags = uniform(survey.clean.covers(first, N)) ? 0 : classify(schedule, plan, item, first, step);
-          if (flags & kSkip) continue;
-          if (other_reach != INT_MAX && has_far(plan, item.plan_row, first, other_reach)) flags |= kHasFar;
-          if (hw::elect()) step.first = first, step.flags = flags;
-          steps.send(sent_steps++);
-          loader.step(item.place, first);
+        // A step is sent once the next has been found, so that it can be marked as the last.
+        bool found = false;
+        for (int first = uniform(survey.range.lo);; first += N) {
+          const bool ended = hw::any(first >= survey.range.hi);
+          if (!ended && !describe(schedule, plan, item, first, other_near_span, sent_steps + found)) continue;
+          if (found) {
+            if (ended && hw::elect()) steps[sent_steps % kRecords].flags |= kLast;
+            hw::sync_warp();
+            loader.step(sent_steps++, item.place);
+          } else {
+            if (hw::elect()) tile.state = ended ? kNoSteps : kHasSteps;
+            tiles.send(sent_tiles);
+            loader.begin_tile(sent_tiles++, item.place, !ended);
+          }
+          if (ended) break;
+          found = true;
         }
-        Step<N>& end = steps.draft(sent_steps);
-        if (hw::elect()) end.flags = kEnd;
-        steps.send(sent_steps++);
-        loader.end_tile(item.place);
       }
-      index = uniform(next);
+      hw::sync_warp();
+      index = uniform(next_index);
     }
     Tile<Parts>& stop = tiles.draft(sent_tiles);
-    if (hw::elect()) stop.item.place.batch = -1;
+    if (hw::elect()) stop.state = kStop;
     tiles.send(sent_tiles);
   }
 
@@ -117,46 +124,48 @@ struct Feed {
   // Fills in `tile` and `survey`. False if all of the tile's tokens are another kernel's.
   DEVICE bool take_survey(const Schedule& schedule, const PlanView& plan, Tile<Parts>& tile) {
     const Item& item = tile.item;
-    const int row = uniform(item.plan_row);
-    // Lanes past a part's end read its last token again, which keeps the warp together.
-    Span range = Span::none(), common = {0, INT_MAX};
-    bool solid = true, ours = false;
+    const int start = uniform(item.place.token);
+    const int* intervals = plan.intervals(uniform(item.plan_row));
+    Span full = {0, INT_MAX};
+    bool solid = true, gapless = true, ours = false;
 #pragma unroll 1
-    for (int part = 0; part < Parts; ++part) {
-      const int first = item.place.token + part * schedule.part_tokens;
+    for (int part = 0, first = start; part < Parts; ++part, first += schedule.part_tokens) {
+      const int end = min(first + schedule.part_tokens, plan.own_length);
       Span part_range = Span::none();
-#pragma unroll
-      for (int half = 0; half < kPartRows / kWarp; ++half) {
-        const int token = min(first + min(half * kWarp + lane(), schedule.part_tokens - 1), plan.own_length - 1);
-        const Span span = plan.whole_span(row, token);
-        const bool is_solid = plan.fields <= kSolid || plan.own_field(row, kSolid, token);
-        const bool is_ours = first < plan.own_length && span.length() <= plan.reach;
-        ours |= is_ours;
-        if (is_ours && !span.empty()) {
-          solid &= is_solid;
-          part_range = part_range.hull(span);
-          common = {max(common.lo, span.lo), min(common.hi, span.hi)};
+#pragma unroll 1
+      for (int from = first; from < end; from += kWarp) {
+        const int token = min(from + lane(), end - 1);  // lanes past the end read the last token again
+        const Span whole = plan.whole_span(intervals, token), span = plan.if_near(whole);
+        ours |= whole.length() <= plan.near_span;
+        full = {max(full.lo, span.lo), min(full.hi, span.hi)};
+        part_range = part_range.hull(span);
+        if (plan.fields > kTag) {
+          const Span before = plan.if_near(plan.whole_span(intervals, max(token - 1, start)));
+          const bool is_solid = hw::read(intervals + kSolid * plan.own_length + token);
+          solid &= span.empty() || is_solid;
+          gapless &= span.empty() || (!before.empty() && span.lo <= before.hi && before.lo <= span.hi);
         }
       }
-      part_range = part_range.warp_hull();
-      if (hw::elect()) tile.ranges[part] = part_range;
-      range = range.hull(part_range);
+      store_once(tile.ranges[part], part_range.warp_hull());
     }
 
     constexpr Span kAll = {0, INT_MAX};
-    Survey found = {schedule.share(range, item.split, N), {0, 0}, kAll, kAll, !hw::ballot(!solid)};
+    Span range = Span::none();
+#pragma unroll
+    for (const Span& part_range : tile.ranges) range = range.hull(part_range);
+    full = {hw::warp_max(full.lo), hw::warp_min(full.hi)};
+    Survey found = {schedule.split_range(range, item.split, N), {0, 0}, full, kAll, kAll, !hw::any(!solid)};
     if (!plan.own) {
       found.clean = kAll;
-    } else if (plan.fields <= kTag) {
-      found.clean = range;  // such plans have no dead token inside a range
-    } else if (found.solid) {
-      found.clean = {hw::warp_max(common.lo), hw::warp_min(common.hi)};
+    } else if (found.solid) {  // solid intervals that leave no gap hold no dead token
+      found.clean = hw::any(!gapless) ? full : range;
     } else {
       found.tags = tag_hull(schedule, plan, item, kTag);
       found.alts = plan.fields > kAlt ? tag_hull(schedule, plan, item, kAlt) : found.tags;
     }
+    if (start + schedule.tile_tokens > plan.own_length) found.full = {0, 0};  // rows past the end see nothing
     store_once(survey, found);
-    return hw::ballot(ours);
+    return hw::any(ours);
   }
 
   DEVICE static Span tag_hull(const Schedule& schedule, const PlanView& plan, const Item& item, Field field) {
@@ -168,6 +177,18 @@ struct Feed {
       if (tag != kDeadTag) hull = hull.hull({tag, tag + 1});
     }
     return hull.warp_hull();
+  }
+
+  // Writes the record of step `n`. False if no row sees the step.
+  DEVICE bool describe(const Schedule& schedule, const PlanView& plan, const Item& item, int first, int other_near_span,
+                       unsigned n) {
+    Step<N>& step = steps[n % kRecords];
+    int flags = hw::any(survey.clean.covers(first, N)) ? 0 : classify(schedule, plan, item, first, step);
+    if (flags & kSkip) return false;
+    if (flags || !survey.full.covers(first, N)) flags |= kPartial;
+    if (other_near_span != INT_MAX && has_far(plan, item.plan_row, first, other_near_span)) flags |= kHasFar;
+    if (hw::elect()) step.first = first, step.flags = flags;
+    return true;
   }
 
   // Returns a step's flags, and writes its `visible` and `dead`.
@@ -196,7 +217,7 @@ struct Feed {
       if (hw::elect()) step.visible[w] = visible, step.dead[w] = dead;
       any_visible |= visible != 0;
       if (dead) flags |= kHasDead;
-      if (!solid && hw::ballot(exists && !matches)) flags |= kTestColumns;
+      if (!solid && hw::any(exists && !matches)) flags |= kTestColumns;
     }
     return any_visible ? flags : kSkip;
   }
@@ -213,16 +234,16 @@ struct Feed {
       any |= cell;
       all &= cell;
     }
-    if (!hw::ballot(any & kCellAny)) return kSkip;
-    return hw::ballot(!all) ? kTestBits : 0;
+    if (!hw::any(any & kCellAny)) return kSkip;
+    return hw::any(!all) ? kTestBits : 0;
   }
 
-  DEVICE static bool has_far(const PlanView& plan, int row, int first, int reach) {
+  DEVICE static bool has_far(const PlanView& plan, int row, int first, int near_span) {
     bool far = false;
 #pragma unroll
     for (int w = 0; w < Step<N>::kWords; ++w)
-      far |= plan.other_span_length(row, min(first + w * 32 + lane(), plan.other_length - 1)) > reach;
-    return hw::ballot(far);
+      far |= plan.other_span_length(row, min(first + w * 32 + lane(), plan.other_length - 1)) > near_span;
+    return hw::any(far);
   }
 };
 

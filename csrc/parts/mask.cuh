@@ -4,6 +4,35 @@
 
 namespace attnmask {
 
+// Which runs of 32 columns hold a pair that one of a warp's rows may see. The others need no arithmetic.
+template <int N>
+struct Seen {
+  static constexpr uint32_t kAll = (1u << Step<N>::kWords) - 1;
+  uint32_t words = kAll;
+
+  // Calls `seen(e)` or `unseen(e)` for each element of an accumulator.
+  template <class IfSeen, class IfUnseen>
+  DEVICE void each(IfSeen seen, IfUnseen unseen) const {
+    if (words == kAll) {
+#pragma unroll
+      for (int e = 0; e < N / 2; ++e) seen(e);
+      return;
+    }
+#pragma unroll
+    for (int w = 0; w < Step<N>::kWords; ++w) {
+      if (words >> w & 1) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          if (w * 16 + i < N / 2) seen(w * 16 + i);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          if (w * 16 + i < N / 2) unseen(w * 16 + i);
+      }
+    }
+  }
+};
+
 // The mask over one thread's two rows of a tile.
 struct RowMask {
   const Schedule& schedule;
@@ -11,20 +40,20 @@ struct RowMask {
   const Item& item;
   int part;
   Span spans[2];  // empty for a dead token and for an unused row
-  Span common;    // to all of the warp's rows
 
   DEVICE RowMask(const Schedule& schedule, const PlanView& plan, const Item& item, int part)
       : schedule(schedule), plan(plan), item(item), part(part) {
+    const Fragment own;
+    const int* intervals = plan.intervals(item.plan_row);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int token = place(r).token;
-      spans[r] = token < 0 ? Span{0, 0} : plan.span(item.plan_row, token);
+      const int token = place(own.row(r)).token;
+      spans[r] = token < 0 ? Span{0, 0} : plan.if_near(plan.whole_span(intervals, token));
     }
-    common = {hw::warp_max(max(spans[0].lo, spans[1].lo)), hw::warp_min(min(spans[0].hi, spans[1].hi))};
   }
 
   DEVICE Place part_place() const { return schedule.part_place(item.place, part); }
-  DEVICE Place place(int r) const { return schedule.row_place(item.place, part, r, plan.own_length); }
+  DEVICE Place place(int row) const { return schedule.row_place(item.place, part, row, plan.own_length); }
   DEVICE bool is_dead(int r) const { return spans[r].empty(); }
 
   // The stationary side's `clear_dead`, for a whole warpgroup.
@@ -36,30 +65,44 @@ struct RowMask {
     publish_stores(group);
   }
 
-  // Replaces hidden scores, which may be NaN, by -inf. For a whole warp.
-  template <int N>
-  DEVICE void apply(float (&scores)[N / 2], const HeldStep<N>& step) const {
-    const int first = step.first, flags = step.flags;
-    if (common.covers(first, N) && !(flags & (kTestColumns | kTestTags | kTestBits))) return;
+  // A dead row's sums may have turned NaN beside another row's.
+  template <int Count>
+  DEVICE static void zero_rows(float (&sums)[Count], bool first, bool second) {
+    if (!hw::any(first || second)) return;
+#pragma unroll
+    for (int e = 0; e < Count; ++e) sums[e] = (row_of(e) ? second : first) ? 0 : sums[e];
+  }
 
-    const int first_column = Fragment().column(0);
+  // Replaces hidden scores, which may be NaN, by -inf, but for those that it returns as unseen. For a whole warp.
+  template <int N>
+  DEVICE Seen<N> apply(float (&scores)[N / 2], const HeldStep<N>& step) const {
+    Seen<N> result;
+    if (!(step.flags & kPartial)) return result;
+    const int first = step.record->first, tests = step.flags & (kTestColumns | kTestTags | kTestBits);
 #pragma unroll
     for (int w = 0; w < Step<N>::kWords; ++w) {
-      const int start = hw::opaque(first + w * 32);
+      const int start = first + w * 32, count = min(32, N - w * 32);
       uint32_t seen[2];  // a bit for each of 32 columns
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        seen[r] = low_bits(spans[r].hi - start) & ~low_bits(spans[r].lo - start);
-        if (flags & kTestColumns) seen[r] &= step.record->visible[w];
+      for (int r = 0; r < 2; ++r) seen[r] = low_bits(spans[r].hi - start) & ~low_bits(spans[r].lo - start);
+      if (tests) {
+        if (tests & kTestColumns) seen[0] &= step.record->visible[w], seen[1] &= step.record->visible[w];
+        if (tests & kTestTags) test_tags(seen, start);
+        if (tests & kTestBits) test_bits(seen, start);
       }
-      if (flags & kTestTags) test_tags(seen, start);
-      if (flags & kTestBits) test_bits(seen, start);
+      if (!hw::any(seen[0] | seen[1])) {
+        result.words &= ~(1u << w);
+        continue;
+      }
+      if (!hw::any(~(seen[0] & seen[1]))) continue;
+      const int first_column = Fragment().column(0);
 #pragma unroll
       for (int r = 0; r < 2; ++r) seen[r] >>= first_column;
 #pragma unroll
       for (int e = 0; e < 16; ++e)
-        if (w * 16 + e < N / 2 && !(seen[row_of(e)] & 1u << (e / 4 * 8 + e % 2))) scores[w * 16 + e] = -INFINITY;
+        if (e < count / 2 && !(seen[row_of(e)] & 1u << (e / 4 * 8 + e % 2))) scores[w * 16 + e] = -INFINITY;
     }
+    return result;
   }
 
  private:
@@ -72,7 +115,7 @@ struct RowMask {
     const int column_tag = plan.other_field(row, kTag, column), column_alt = plan.other_field(row, alt, column);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int token = max(place(r).token, 0);
+      const int token = max(place(Fragment().row(r)).token, 0);
       const int own_tag = plan.own_field(row, kTag, token), own_alt = plan.own_field(row, alt, token);
 #pragma unroll 1
       for (int quad = 0; quad < kWarp / 4; ++quad) {
@@ -86,7 +129,7 @@ struct RowMask {
   DEVICE void test_bits(uint32_t (&seen)[2], int start) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = item.plan_row, token = max(place(r).token, 0), word = start / 32;
+      const int row = item.plan_row, token = max(place(Fragment().row(r)).token, 0), word = start / 32;
       seen[r] &= hw::funnel_right(plan.bit_word(row, token, word), plan.bit_word(row, token, word + 1), start);
     }
   }

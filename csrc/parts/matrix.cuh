@@ -12,10 +12,10 @@ struct Place {
 };
 
 // 16-bit values in panels of 64 columns, each [Rows] 128-byte lines. Within a line, 16-byte unit `u` lies at
-// `u ^ row % 8`: the swizzle that the copy engine and the tensor cores share.
+// `u ^ row % 8`: the swizzle that TMA and the tensor cores share.
 template <int Rows, int Columns>
 struct alignas(1024) Matrix {
-  static_assert(Rows % 16 == 0 && Columns % 32 == 0);
+  static_assert(Rows % 16 == 0 && Columns % 16 == 0);
   static constexpr int kPanels = ceil_div(Columns, kLineElements), kPanelBytes = Rows * kLineBytes;
   static constexpr int kRowBytes = kPanels * kLineBytes, kUnits = kRowBytes / 16;
 
@@ -26,7 +26,7 @@ struct alignas(1024) Matrix {
   DEVICE void load(const hw::TensorMap& map, Place from, uint64_t* done) {
 #pragma unroll
     for (int p = 0; p < kPanels; ++p)
-      hw::copy_in(panels[p], map, {p * kLineElements, from.head, from.token, from.batch}, done);
+      hw::tma_load(panels[p], map, {p * kLineElements, from.head, from.token, from.batch}, done);
   }
 
   // Copies a warpgroup's accumulator out through this matrix. `pair(i)` gives elements 2i and 2i + 1, packed.
@@ -37,19 +37,18 @@ struct alignas(1024) Matrix {
     if (thread_in_group() != 0) return;
 #pragma unroll
     for (int p = 0; p < ceil_div(Width, kLineElements); ++p)
-      hw::copy_out(panels[p], map, {p * kLineElements, to.head, to.token, to.batch});
-    hw::commit_copies_out();
+      hw::tma_store(panels[p], map, {p * kLineElements, to.head, to.token, to.batch});
+    hw::tma_commit();
   }
 
   template <int Width, class Pair>
   DEVICE void stage(Pair pair) {
     static_assert(Rows == kPartRows && Width <= Columns);
-    const int thread = thread_in_group(), row = thread / kWarp * 16 + thread % 16, half = thread / 16 % 2;
+    const unsigned thread = thread_in_group(), row = thread / kWarp * 16 + thread % 16;
+    const unsigned first = row * kLineBytes + (thread / 16 % 2 ^ row % 8) * 16;
 #pragma unroll
-    for (int i = 0; i < Width / 4; i += 4) {
-      char* line = panels[i / 16] + row * kLineBytes;
-      hw::store_matrices(line + ((i / 2 % 8 + half) ^ row % 8) * 16, pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
-    }
+    for (int i = 0; i < Width / 4; i += 4)
+      hw::store_matrices(panels[i / 16] + (first ^ i / 2 % 8 * 16), pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
   }
 
   DEVICE void zero_row(int row, int first_unit = 0, int unit_stride = 1) {
@@ -57,22 +56,19 @@ struct alignas(1024) Matrix {
     for (int u = first_unit; u < kUnits; u += unit_stride) hw::store_shared(unit(row, u), uint4{});
   }
 
-  // wgmma's descriptor: the address, the distance between panels, 1024 bytes between groups of 8 rows, the swizzle.
-  // The second matters only where a product's N crosses panels.
-  DEVICE uint64_t descriptor(int panel = 0, uint32_t panel_bytes = 16) const {
-    const uint64_t address = hw::shared_address(panels[panel]) & 0x3FFFF;
-    return address >> 4 | uint64_t(panel_bytes >> 4) << 16 | uint64_t(1024 >> 4) << 32 | 1ull << 62;
+  DEVICE hw::Descriptor descriptor(int panel = 0, uint32_t panel_bytes = 16) const {
+    return {panels[panel], panel_bytes};
   }
 
   // What to add to a descriptor to move on by `n` times 16 columns, or rows.
-  DEVICE static constexpr int column_offset(int n) { return (n / 4 * kPanelBytes + n % 4 * 32) >> 4; }
-  DEVICE static constexpr int row_offset(int n) { return n * 16 * kLineBytes >> 4; }
+  DEVICE static constexpr int column_offset(int n) { return n / 4 * kPanelBytes + n % 4 * 32; }
+  DEVICE static constexpr int row_offset(int n) { return n * 16 * kLineBytes; }
 };
 
 // Starts c = a b^T.
 template <class T, int N, int Dim>
 DEVICE void start_dots(float (&c)[N / 2], const Matrix<kPartRows, Dim>& a, const Matrix<N, Dim>& b) {
-  const uint64_t left = a.descriptor(), right = b.descriptor();
+  const hw::Descriptor left = a.descriptor(), right = b.descriptor();
   hw::pin(c);
   hw::mma_begin();
 #pragma unroll
@@ -85,15 +81,15 @@ DEVICE void start_dots(float (&c)[N / 2], const Matrix<kPartRows, Dim>& a, const
 template <class T, int N, int Dim>
 DEVICE void start_weighted_sum(float (&c)[Dim / 2], uint32_t (&weights)[N / 4], const Matrix<N, Dim>& b) {
   constexpr int kRest = Dim % kLineElements, kWhole = Dim - kRest;  // a product is whole panels, or part of one
-  const uint64_t right = b.descriptor(0, b.kPanelBytes);
+  const hw::Descriptor right = b.descriptor(0, b.kPanelBytes);
   hw::pin(c);
   hw::pin(weights);
   hw::mma_begin();
 #pragma unroll
   for (int n = 0; n < N / 16; ++n) {
-    const uint64_t rows = right + b.row_offset(n);
-    hw::mma<T, kWhole>(c, weights + 4 * n, rows);
-    if constexpr (kRest > 0) hw::mma<T, kRest>(c + kWhole / 2, weights + 4 * n, rows + b.column_offset(kWhole / 16));
+    hw::mma<T, kWhole>(c, weights + 4 * n, right + b.row_offset(n));
+    if constexpr (kRest > 0)
+      hw::mma<T, kRest>(c + kWhole / 2, weights + 4 * n, right + (b.row_offset(n) + b.column_offset(kWhole / 16)));
   }
   hw::mma_commit();
 }
@@ -105,7 +101,7 @@ DEVICE void start_transposed_sum(float (&c)[32], const A (&a)[Count], int a_pane
   hw::mma_begin();
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    const uint64_t left = a[i].descriptor(a_panel), right = b[i].descriptor(b_panel);
+    const hw::Descriptor left = a[i].descriptor(a_panel), right = b[i].descriptor(b_panel);
 #pragma unroll
     for (int n = 0; n < kPartRows / 16; ++n)
       hw::mma<T, hw::Major::MN, hw::Major::MN>(c, left + A::row_offset(n), right + B::row_offset(n), i + n > 0);
@@ -126,23 +122,34 @@ DEVICE void narrow(uint32_t (&to)[Count / 2], const float (&from)[Count]) {
   for (int i = 0; i < Count / 2; ++i) to[i] = hw::pack<T>(from[2 * i], from[2 * i + 1]);
 }
 
-// 64 x 64 fp32 values on their way to being added into global memory.
+// The dq buffer's rows are whole panels of 32 columns. This is where, in units of four columns, a panel keeps the lower
+// or upper half of its `octet`th eight: the order in which a warp's stores meet no bank twice.
+DEVICE constexpr int addend_unit(int octet, int half) { return half * 4 + octet; }
+
+// 64 x 64 fp32 values on their way to being added into the dq buffer.
 struct Addend {
   Matrix<kPartRows, 2 * kLineElements> bytes;
 
-  DEVICE void add(const float (&c)[32], const hw::TensorMap& map, Place to, int column, int group) {
+  template <class Where>
+  DEVICE void add(const float (&c)[32], const hw::TensorMap& map, int column, int group, Where where) {
     const Fragment own;
+    const int row = own.row(0), first_unit = addend_unit(0, own.column(0) / 4) ^ row % 8;
+    char* line = bytes.panels[0] + row * kLineBytes + own.column(0) % 4 * 4;
 #pragma unroll
-    for (int e = 0; e < 32; e += 2) {
-      const int row = own.row(row_of(e)), u = e / 4 % 4 * 2 + own.column(0) / 4;
-      hw::store_shared(bytes.panels[e / 16] + row * kLineBytes + (u ^ row % 8) * 16 + own.column(0) % 4 * 4,
-                       float2{c[e], c[e + 1]});
+    for (int octet = 0; octet < 4; ++octet) {
+      char* unit = line + (first_unit ^ octet) * 16;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int e = i / 2 * 16 + octet * 4 + i % 2 * 2;
+        hw::store_shared(unit + i / 2 * bytes.kPanelBytes + i % 2 * 8 * kLineBytes, float2{c[e], c[e + 1]});
+      }
     }
     publish_stores(group);
-    if (thread_in_group() != 0) return;
+    if (own.thread != 0) return;
+    const Place to = where();
 #pragma unroll
-    for (int p = 0; p < 2; ++p) hw::add_out(bytes.panels[p], map, {column + p * 32, to.head, to.token, to.batch});
-    hw::commit_copies_out();
+    for (int p = 0; p < 2; ++p) hw::tma_add(bytes.panels[p], map, {column + p * 32, to.head, to.token, to.batch});
+    hw::tma_commit();
   }
 };
 

@@ -19,6 +19,10 @@ struct Span {
   DEVICE bool covers(int first, int count) const { return lo <= first && first + count <= hi; }
   DEVICE bool meets(int first, int count) const { return lo < first + count && first < hi; }
   DEVICE Span hull(Span x) const { return x.empty() ? *this : Span{min(lo, x.lo), max(hi, x.hi)}; }
+  DEVICE Span within(int length) const {
+    const int end = max(min(hi, length), 0);
+    return {min(max(lo, 0), end), end};
+  }
   DEVICE Span warp_hull() const { return {hw::warp_min(lo), hw::warp_max(hi)}; }
 };
 
@@ -28,7 +32,7 @@ struct PlanView {
   const int8_t* cells;
   int batch, heads, fields, own_length, other_length;
   int own_cell_stride, other_cell_stride;
-  int reach;  // own tokens with a longer interval are another kernel's, and count as dead
+  int near_span;  // own tokens with a longer interval are another kernel's, and count as dead
 
   DEVICE int row(int b, int head) const { return b % batch * heads + (heads > 1 ? head : 0); }
 
@@ -39,17 +43,20 @@ struct PlanView {
     return hw::read(other + (int64_t(row) * fields + field) * other_length + token);
   }
 
-  DEVICE Span whole_span(int row, int token) const {
-    return own ? Span{own_field(row, kLo, token), own_field(row, kHi, token)} : Span{0, other_length};
+  // Where a plan row's own intervals start.
+  DEVICE const int* intervals(int row) const { return own + int64_t(row) * fields * own_length; }
+
+  // Clamped, so that not even a corrupt plan leads outside the tensors.
+  DEVICE Span whole_span(const int* intervals, int token) const {
+    if (!own) return {0, other_length};
+    return Span{hw::read(intervals + token), hw::read(intervals + own_length + token)}.within(other_length);
   }
-  DEVICE bool is_far(int row, int token) const { return whole_span(row, token).length() > reach; }
-  DEVICE Span span(int row, int token) const {
-    const Span whole = whole_span(row, token);
-    return whole.length() > reach ? Span{0, 0} : whole;
-  }
+  DEVICE bool is_far(int row, int token) const { return whole_span(intervals(row), token).length() > near_span; }
+  DEVICE Span if_near(Span whole) const { return whole.length() > near_span ? Span{0, 0} : whole; }
 
   DEVICE int other_span_length(int row, int token) const {
-    return other ? other_field(row, kHi, token) - other_field(row, kLo, token) : own_length;
+    if (!other) return own_length;
+    return Span{other_field(row, kLo, token), other_field(row, kHi, token)}.within(own_length).length();
   }
   // Plans without tags have one implied tag, 0.
   DEVICE int other_tag(int row, int token) const {
@@ -75,7 +82,7 @@ struct PlanView {
     for (int i = 0; i < kPerLane; ++i) {
       const uint32_t golden = (lane() * kPerLane + i + 1) * 2654435769u;  // spreads evenly over any length
       const int sample_row = uint64_t(lane()) * (batch * heads) / kWarp;
-      const int length = whole_span(sample_row, uint64_t(golden) * own_length >> 32).length();
+      const int length = whole_span(intervals(sample_row), uint64_t(golden) * own_length >> 32).length();
       total += min(length, kCap);
       live += length > 0;
     }

@@ -7,12 +7,15 @@ namespace attnmask {
 
 constexpr int kRowThreads = 256, kRowLanes = 8, kRowsPerBlock = kRowThreads / kRowLanes;
 
+__host__ __device__ constexpr int wide_dq_pitch(int dim) { return ceil_div(dim, kWideDqPanel) * kWideDqPanel; }
+
 struct Row {
   int index;  // in [batch, heads, length] order
   bool exists;
   Place place;
 
-  DEVICE explicit Row(const Tensor& x) : index(hw::block_index() * kRowsPerBlock + hw::thread_index() / kRowLanes) {
+  DEVICE explicit Row(const Tensor& x) : Row(x, hw::block_index() * kRowsPerBlock + hw::thread_index() / kRowLanes) {}
+  DEVICE Row(const Tensor& x, int index) : index(index) {
     const int sequence = index / x.length;
     place = {sequence / x.heads, sequence % x.heads, index % x.length};
     exists = place.batch < x.batch;
@@ -31,10 +34,10 @@ struct Row {
 struct Octet {
   float values[8] = {};
 
-  DEVICE void add(const float* from, float weight) {
+  DEVICE void add(const float* from, float weight, int second_half = 4) {
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
-      const float4 x = hw::read(reinterpret_cast<const float4*>(from + i));
+      const float4 x = hw::read(reinterpret_cast<const float4*>(from + i / 4 * second_half));
       values[i] += x.x * weight;
       values[i + 1] += x.y * weight;
       values[i + 2] += x.z * weight;

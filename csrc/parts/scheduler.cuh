@@ -42,7 +42,7 @@ struct Schedule {
   }
 
   // One split's share of a tile's range, in whole steps.
-  DEVICE Span share(Span range, int split, int step) const {
+  DEVICE Span split_range(Span range, int split, int step) const {
     if (splits == 1 || range.empty()) return range;
     const int length = ceil_div(ceil_div(range.length(), step), splits) * step;
     return {range.lo + split * length, min(range.hi, range.lo + (split + 1) * length)};
@@ -52,9 +52,9 @@ struct Schedule {
     return {tile.batch, tile.head, tile.token + part * part_tokens};
   }
 
-  // The head and token in row `r` of this consumer thread. The token is -1 if the row holds none.
-  DEVICE Place row_place(Place tile, int part, int r, int length) const {
-    const int row = Fragment().row(r), offset = row * pack_reciprocal >> 16;
+  // The head and token in one row of a part. The token is -1 if the row holds none.
+  DEVICE Place row_place(Place tile, int part, int row, int length) const {
+    const int offset = row * pack_reciprocal >> 16;
     const int token = tile.token + part * part_tokens + offset;
     return {tile.batch, tile.head + row - offset * pack, offset < part_tokens && token < length ? token : -1};
   }

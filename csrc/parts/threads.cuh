@@ -30,21 +30,24 @@ struct Fragment {
 };
 
 // Over the four lanes that share a row.
-DEVICE float row_max(float x) {
+DEVICE float quad_max(float x) {
   x = fmaxf(x, hw::shuffle_xor(x, 1));
   return fmaxf(x, hw::shuffle_xor(x, 2));
 }
-DEVICE float row_sum(float x) {
-  x += hw::shuffle_xor(x, 1);
-  return x + hw::shuffle_xor(x, 2);
+
+// The same for both of a thread's rows at once, of which it gets the result for `r`: neighbours must choose otherwise.
+template <class Join>
+DEVICE float quad_join(const float (&x)[2], bool r, Join join) {
+  const float half = join(r ? x[1] : x[0], hw::shuffle_xor(r ? x[0] : x[1], 1));
+  return join(half, hw::shuffle_xor(half, 2));
 }
 
 // Named barriers: 0 is `sync_block`'s, and the last two are followed by one per warpgroup.
-enum Barrier { kAllConsumers = 1, kOwnGroup = 2, kTurn = 5 };
+enum Barrier { kAllConsumers = 1, kOwnGroup = 2, kPingPong = 5 };
 
 DEVICE void sync_group(int group) { hw::barrier_sync(kOwnGroup + group, kWarpgroup); }
 
-// Hands a warpgroup's stores to shared memory over to the tensor cores and the copy engine.
+// Hands a warpgroup's stores to shared memory over to the tensor cores and TMA.
 DEVICE void publish_stores(int group) {
   hw::fence_async();
   sync_group(group);

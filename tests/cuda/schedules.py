@@ -3,14 +3,16 @@
 from attnmask.backends.cuda import heuristics, passes
 from attnmask.core import gpu
 
+KINDS = ["few", "short_spans", "long_spans"]
+
 
 def use_gpu(monkeypatch, sms):
     monkeypatch.setattr(gpu.driver, "find", lambda device: gpu.H100._replace(sms=sms, l2_bytes=2**20))
 
 
-def use_tilings(monkeypatch, suits, splits=1):
+def use_tilings(monkeypatch, kind, splits=1):
     def launches(table, sizes, gpu, work):
-        launch = heuristics._launch(table, sizes, gpu, work, suits)
+        launch = heuristics._launch(table, sizes, gpu, work, kind)
         count = max(min(splits, work.max_splits), 1)
         return (launch._replace(splits=count, draws_tickets=launch.draws_tickets or count > 1),)
 
@@ -33,12 +35,12 @@ def watch_launches(monkeypatch):
 
 def watch_scratch(monkeypatch):
     """A list that gets each fp32 tensor of four axes or more that a pass allocates."""
-    seen, allocate = [], passes._wide
+    seen, allocate = [], passes._fp32
 
     def watched(beside, *shape):
         x = allocate(beside, *shape)
         seen.extend([x] if len(shape) > 3 else [])
         return x
 
-    monkeypatch.setattr(passes, "_wide", watched)
+    monkeypatch.setattr(passes, "_fp32", watched)
     return seen

@@ -10,7 +10,7 @@ import torch
 import attnmask
 from attnmask.backends import cuda as cuda_backend
 from attnmask.backends.cuda import heuristics, support
-from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, UNBOUNDED, Sizes, Tiling
+from attnmask.backends.cuda.heuristics import UNBOUNDED, Sizes, Tiling
 from attnmask.core import dispatch, gpu
 from tests.simulator.build import CSRC
 
@@ -20,17 +20,18 @@ H200 = gpu.H100
 def table(kernel):
     rows = []
     for *sizes, suits in (row.split(", ") for row in re.findall(r"Shape<(.*?)>", (CSRC / kernel).read_text())):
-        dim, value_dim, _, parts, step, _, _, per_sm = map(int, sizes)
-        flags = sum(flag for name, flag in (("Few", FEW), ("Short", SHORT), ("Long", LONG)) if name in suits)
-        rows.append(Tiling(dim, value_dim, parts, step, per_sm, flags))
+        dim, value_dim, _, parts, block_n, _, _, per_sm = map(int, sizes)
+        kinds = (name in suits or suits == "kAny" for name in ("kFew", "kShort", "kLong"))
+        rows.append(Tiling(dim, value_dim, parts, 64, block_n, per_sm, *kinds))
     return tuple(rows)
 
 
-FORWARD, DQ, DKV = (table(f"launch/{name}.cu") for name in ("forward", "backward_dq", "backward_dkv"))
+FORWARD, DQ, DKV = (table(f"launch/{name}.cu") for name in ("forward", "backward_dq", "backward_dkdv"))
+MAX_SPLITS = 64
 
 
-def sizes(batch, heads, kv_heads, q_len, kv_len, dim, masked=True):
-    return Sizes(batch, heads, kv_heads, q_len, kv_len, dim, dim, masked, per_head=False)
+def sizes(batch, heads, kv_heads, q_len, kv_len, dim, local=True):
+    return Sizes(batch, heads, kv_heads, q_len, kv_len, dim, dim, local, per_head=False)
 
 
 @pytest.mark.parametrize(
@@ -39,13 +40,13 @@ def sizes(batch, heads, kv_heads, q_len, kv_len, dim, masked=True):
         (sizes(32, 12, 12, 1023, 1023, 64), [(64, 64)]),
         (sizes(32, 8, 1, 611, 611, 256), [(128, 80)]),
         (sizes(32, 32, 8, 1, 4099, 128), [(64, 64)]),
-        (sizes(2, 32, 8, 8191, 8191, 128, masked=False), [(128, 160)]),
+        (sizes(2, 32, 8, 8191, 8191, 128, local=False), [(128, 160)]),
         (sizes(4, 32, 8, 8191, 8191, 128), [(192, 64), (128, 160)]),
     ],
 )
 def test_forward_tiles(call, tiles):
-    launches = heuristics.by_query(FORWARD, call, H200, may_split=True)
-    assert [(FORWARD[x.tiling].parts * 64, FORWARD[x.tiling].step) for x in launches] == tiles
+    launches = heuristics.by_query(FORWARD, call, H200, MAX_SPLITS)
+    assert [(FORWARD[x.tiling].parts * 64, FORWARD[x.tiling].block_n) for x in launches] == tiles
     bounds = [bound for x in launches for bound in (x.min_span, x.max_span)]
     assert bounds in ([0, UNBOUNDED], [0, heuristics.SHORT_SPAN, heuristics.SHORT_SPAN, UNBOUNDED])
 
@@ -54,29 +55,29 @@ def test_forward_tiles(call, tiles):
 def test_every_head_size_has_kernels(dim):
     for value_dim in (8, dim, 256):
         call = sizes(4, 6, 2, 3000, 3000, dim)._replace(value_dim=value_dim)
-        chosen = [(DKV, heuristics.by_key(DKV, call, H200))]
-        chosen += [(rows, heuristics.by_query(rows, call, H200, False)) for rows in (FORWARD, DQ)]
+        chosen = [(DKV, heuristics.by_key(DKV, call, H200, MAX_SPLITS))]
+        chosen += [(rows, heuristics.by_query(rows, call, H200, 1)) for rows in (FORWARD, DQ)]
         for rows, launches in chosen:
             assert all(rows[x.tiling].dim >= dim and rows[x.tiling].value_dim >= value_dim for x in launches)
         # The kernels whose warpgroups share their keys cannot add into the dq buffer.
-        assert heuristics.dq_reach(call, 1) == UNBOUNDED or all(DKV[x.tiling].dim <= 128 for x in chosen[0][1])
+        assert heuristics.near_span(call, 1) == UNBOUNDED or all(DKV[x.tiling].dim <= 128 for x in chosen[0][1])
 
 
 def test_splits_fill_the_card_within_one_fp32_copy_of_q():
-    (denoising,) = heuristics.by_query(FORWARD, sizes(1, 8, 1, 51, 611, 256), H200, may_split=True)
+    (denoising,) = heuristics.by_query(FORWARD, sizes(1, 8, 1, 51, 611, 256), H200, MAX_SPLITS)
     assert denoising.splits == 5 and not denoising.draws_tickets
-    (pi0,) = heuristics.by_key(DKV, sizes(2, 8, 1, 611, 611, 256), H200)
+    (pi0,) = heuristics.by_key(DKV, sizes(2, 8, 1, 611, 611, 256), H200, MAX_SPLITS)
     assert pi0.splits == 4  # 8 query heads, over a dk and a dv
-    assert heuristics.dq_reach(sizes(1, 8, 1, 611, 611, 128), key_splits=4) == UNBOUNDED
+    assert heuristics.near_span(sizes(1, 8, 1, 611, 611, 128), key_splits=4) == UNBOUNDED
 
 
 @pytest.mark.parametrize("call", [sizes(1, 32, 32, 8, 230, 96), sizes(2, 8, 8, 350, 700, 64)])
 def test_a_split_that_would_not_pay_is_not_made(call):
-    assert [launch.splits for launch in heuristics.by_query(FORWARD, call, H200, may_split=True)] == [1]
+    assert [launch.splits for launch in heuristics.by_query(FORWARD, call, H200, MAX_SPLITS)] == [1]
 
 
 def test_a_section_fits_the_l2_cache():
-    (launch,) = heuristics.by_query(FORWARD, sizes(2, 32, 8, 8191, 8191, 128, masked=False), H200, may_split=True)
+    (launch,) = heuristics.by_query(FORWARD, sizes(2, 32, 8, 8191, 8191, 128, local=False), H200, MAX_SPLITS)
     assert launch.pack == 4 and H200.l2_bytes / 8 < launch.section * 8191 * 128 * 4 < H200.l2_bytes / 2
 
 

@@ -5,14 +5,16 @@ import random
 import pytest
 import torch
 
+from attnmask import Mask
 from attnmask.backends.cuda import heuristics
-from attnmask.backends.cuda.heuristics import FEW, LONG, SHORT, SHORT_SPAN
+from attnmask.backends.cuda.heuristics import SHORT_SPAN
 from attnmask.core import dispatch
+from attnmask.core.plan import HI, LO
 from tests.cases import random_pairs, random_rules
 from tests.core.compare import check
-from tests.cuda.schedules import use_gpu, use_tilings, watch_launches, watch_scratch
+from tests.cuda.schedules import KINDS, use_gpu, use_tilings, watch_launches, watch_scratch
 
-WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+WIDTHS = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
 LENGTHS = [1, 5, 31, 63, 64, 65, 127, 129, 160, 193, 321, 400]  # around the edges of parts, tiles and steps
 
 
@@ -20,11 +22,11 @@ def documents(*lengths):
     return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
 
 
-@pytest.mark.parametrize("suits", [FEW, SHORT, LONG], ids=["few", "short", "long"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("width", WIDTHS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_compiled_kernel(backend, monkeypatch, suits, width, dtype):
-    use_tilings(monkeypatch, suits)
+def test_every_compiled_kernel(backend, monkeypatch, kind, width, dtype):
+    use_tilings(monkeypatch, kind)
     ids = documents(SHORT_SPAN + 60, 30, 9, 40)
     check(
         backend, *backend.qkv(1, 1, 1, ids.numel(), ids.numel(), *width, dtype), segment_ids=ids, pad_id=1, causal=True
@@ -35,7 +37,7 @@ def test_every_compiled_kernel(backend, monkeypatch, suits, width, dtype):
 def test_random_calls(backend, monkeypatch, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    use_tilings(monkeypatch, rng.choice([FEW, SHORT, LONG]), splits=rng.choice([1, 1, 1, 2, 5]))
+    use_tilings(monkeypatch, rng.choice(KINDS), splits=rng.choice([1, 1, 1, 2, 5]))
     monkeypatch.setattr(heuristics, "SHORT_SPAN", rng.choice([0, 10, 70, SHORT_SPAN]))
     batch, kv_heads, group = rng.choice([1, 2]), rng.choice([1, 2]), rng.choice([1, 1, 2, 3])
     kv_len = rng.choice(LENGTHS)
@@ -76,7 +78,7 @@ def test_the_device_chooses_between_two_tilings(backend, monkeypatch, document):
     launches = watch_launches(monkeypatch)
     ids = torch.arange(2200)[None] // document
     check(backend, *backend.qkv(1, 1, 1, 2200, 2200, 16), segment_ids=ids, causal=True)
-    assert len(launches["forward"]) == len(launches["backward_dkv"]) == 2
+    assert len(launches["forward"]) == len(launches["backward_dkdv"]) == 2
     assert launches["forward"][1].sorted_tiles
 
 
@@ -93,7 +95,7 @@ def test_few_keys_split_their_queries(backend, monkeypatch):
     launches, scratch = watch_launches(monkeypatch), watch_scratch(monkeypatch)
     q, k, v = backend.qkv(1, 4, 1, 400, 100, 256)
     check(backend, q, k, v, key_mask=torch.arange(100)[None] < 77)
-    assert launches["backward_dkv"][0].splits > 1
+    assert launches["backward_dkdv"][0].splits > 1
     assert sum(x.numel() for x in scratch) <= q.numel()
 
 
@@ -135,3 +137,14 @@ def test_either_pass_pairs_with_tritons(backend, monkeypatch, other_pass, option
     monkeypatch.setattr(dispatch, "choose", choose)
     rules = {"segment_ids": documents(20, 5, 15), "pad_id": 1, "causal": True}
     check(backend, *backend.qkv(1, 2, 1, 40, 40, 16), sinks=torch.randn(2), **rules, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_corrupt_plan_reads_nothing_outside_the_tensors(backend, monkeypatch, kind):
+    use_tilings(monkeypatch, kind)
+    plan = [x.to(backend.device) for x in Mask(segment_ids=documents(70)).plan]
+    for records in plan:
+        records[:, :, LO], records[:, :, HI] = -(2**30), 2**30
+    qkv = [x.requires_grad_() for x in backend.qkv(1, 1, 1, 70, 70, 16)]
+    results = [backend.attention(*qkv, *mask) for mask in ([Mask.from_plan(plan)], [])]
+    torch.testing.assert_close(*[(out, *torch.autograd.grad(out.sum(), qkv)) for out in results])

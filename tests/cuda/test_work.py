@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import attnmask
-from attnmask.backends.cuda.heuristics import SHORT
 from tests.cuda.schedules import use_tilings
 from tests.simulator import launches
 
@@ -18,7 +17,7 @@ def multiply_adds():
 @pytest.fixture
 def blocks(simulator, backend, monkeypatch):
     """Counts the 64 x 64 blocks of pairs that the forward kernel and the dk and dv kernel visit."""
-    use_tilings(monkeypatch, SHORT)
+    use_tilings(monkeypatch, "short_spans")
 
     def count(*mask, **rules):
         qkv = [torch.randn(1, 1, 512, 64, dtype=torch.float16, requires_grad=name != "q") for name in "qkv"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmask.backends.cuda import heuristics, runtime
-from attnmask.backends.cuda.heuristics import UNBOUNDED, Launch, Sizes
+from attnmask.backends.cuda.heuristics import NONE_NEAR, UNBOUNDED, Launch, Sizes
 from attnmask.backends.cuda.support import is_readable
 from attnmask.core.call import Call, Gradients, Needs, Outputs, Saved, new_outputs
 from attnmask.core.gpu import gpu_of
@@ -15,12 +15,12 @@ from attnmask.core.gpu import gpu_of
 
 def forward(call: Call) -> Outputs:
     kernels, address, device = runtime.extension(), runtime.address, call.q.device
-    launches = heuristics.by_query(kernels.FORWARD_TILINGS, _sizes(call), gpu_of(device), may_split=True)
+    launches = heuristics.by_query(kernels.FORWARD_TILINGS, _sizes(call), gpu_of(device), kernels.MAX_SPLITS)
     splits = launches[0].splits
     out, stats, residual = new_outputs(call)
     partial_out = partial_stats = None
     if splits > 1:
-        partial_out, partial_stats = _wide(out, splits, *out.shape), _wide(out, splits, *out.shape[:3], 2)
+        partial_out, partial_stats = _fp32(out, splits, *out.shape), _fp32(out, splits, *out.shape[:3], 2)
 
     kept = residual if residual.numel() else None
     tensors = kernels.Forward(_describe(out), *map(address, (kept, stats, call.sinks, partial_out, partial_stats)))
@@ -28,7 +28,7 @@ def forward(call: Call) -> Outputs:
         described = _describe_call(call, stream)
         _run(kernels.forward, call, described, tensors, launches)
         if splits > 1:
-            kernels.merge_splits(described, tensors, splits)
+            kernels.combine_splits(described, tensors, splits)
     return out, stats, residual
 
 
@@ -36,32 +36,33 @@ def backward(call: Call, saved: Saved, needs: Needs) -> Gradients:
     kernels, address, device = runtime.extension(), runtime.address, call.q.device
     q, k, v, sizes, gpu = call.q, call.k, call.v, _sizes(call), gpu_of(device)
     out, grad_out = _readable(saved.out), _readable(saved.grad_out)
-    delta = _wide(q, *q.shape[:3])
+    records = saved.stats.new_empty((*q.shape[:3], kernels.RECORD_SIZE))
     dq, dk, dv = (torch.empty_like(x) if needed else None for x, needed in ((q, needs.q), (k, needs.k), (v, needs.v)))
 
-    by_key = heuristics.by_key(kernels.DKV_TILINGS, sizes, gpu) if needs.k or needs.v else ()
+    by_key = heuristics.by_key(kernels.DKDV_TILINGS, sizes, gpu, kernels.MAX_SPLITS) if needs.k or needs.v else ()
     splits = by_key[0].splits if by_key else 1
-    partial_dk, partial_dv = (_wide(x, splits, *x.shape) if x is not None and splits > 1 else None for x in (dk, dv))
+    partial_dk, partial_dv = (_fp32(x, splits, *x.shape) if x is not None and splits > 1 else None for x in (dk, dv))
     # Blocks add into the buffer in any order, so deterministic mode does without it.
     may_buffer = needs.q and by_key and not torch.are_deterministic_algorithms_enabled()
-    reach = heuristics.dq_reach(sizes, splits) if may_buffer else UNBOUNDED
-    wide_dq = None if reach == UNBOUNDED else _wide(q, *q.shape)
-    has_near_queries = needs.q and (sizes.masked or sizes.kv_len <= reach)
-    by_query = heuristics.by_query(kernels.DQ_TILINGS, sizes, gpu, may_split=False) if has_near_queries else ()
+    near_span = heuristics.near_span(sizes, splits) if may_buffer else UNBOUNDED
+    pitch = sizes.dim + -sizes.dim % kernels.WIDE_DQ_PANEL
+    wide_dq = None if near_span == UNBOUNDED else _fp32(q, *q.shape[:3], pitch)
+    has_near_queries = needs.q and near_span != NONE_NEAR
+    by_query = heuristics.by_query(kernels.DQ_TILINGS, sizes, gpu, max_splits=1) if has_near_queries else ()
 
     tensors = kernels.Backward(
         *map(_describe, (out, grad_out, dq, dk, dv)),
-        *map(address, (saved.residual, saved.stats, saved.grad_lse, delta)),
-        reach,
+        *map(address, (saved.residual, saved.stats, saved.grad_lse, records)),
+        near_span,
         *map(address, (wide_dq, partial_dk, partial_dv)),
     )
     with runtime.current_stream(device) as stream:
         described = _describe_call(call, stream)
         kernels.prepare_backward(described, tensors)
         _run(kernels.backward_dq, call, described, tensors, by_query)
-        _run(kernels.backward_dkv, call, described, tensors, by_key)
+        _run(kernels.backward_dkdv, call, described, tensors, by_key)
         kernels.finish_backward(described, tensors, splits)
-    return Gradients(delta, dq, dk, dv)
+    return Gradients(records[..., 0] if needs.sinks else None, dq, dk, dv)
 
 
 def _run(kernel: Callable[..., None], call: Call, described: Any, tensors: Any, launches: tuple[Launch, ...]) -> None:
@@ -77,10 +78,10 @@ def _sizes(call: Call) -> Sizes:
     batch, heads, q_len, dim = call.q.shape
     _, kv_heads, kv_len, value_dim = call.v.shape
     per_head = call.queries is not None and call.queries.shape[1] > 1
-    return Sizes(batch, heads, kv_heads, q_len, kv_len, dim, value_dim, call.queries is not None, per_head)
+    return Sizes(batch, heads, kv_heads, q_len, kv_len, dim, value_dim, call.may_be_local, per_head)
 
 
-def _wide(beside: Tensor, *shape: int) -> Tensor:
+def _fp32(beside: Tensor, *shape: int) -> Tensor:
     return beside.new_empty(shape, dtype=torch.float32)
 
 

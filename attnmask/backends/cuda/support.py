@@ -6,13 +6,13 @@ from torch import Tensor
 from attnmask.core.call import Call
 
 MAX_HEAD_SIZE = 256
-_ALIGNMENT = 8  # elements in the 16 bytes that the copy engine moves at a time
-_MAX_STRIDE = 2**39  # the copy engine takes 40 bits of bytes
+_ALIGNMENT = 8  # elements in the 16 bytes that TMA moves at a time
+_MAX_STRIDE = 2**39  # TMA takes 40 bits of bytes
 _MAX_ROWS = 2**30  # rows and tiles are counted in 32 bits
 
 
 def is_readable(x: Tensor) -> bool:
-    """Whether the copy engine can address x as it lies."""
+    """Whether TMA can address x as it lies."""
     return (
         x.stride(3) == 1
         and x.data_ptr() % (_ALIGNMENT * x.element_size()) == 0
