@@ -152,7 +152,8 @@ struct DkdvBlock {
         const HeldStep<N> held = feed.step(step);
         more = !(held.flags & kLast);
         const bool adds_dq = !kSharedKeys && held.flags & kHasFar;
-        const bool is_needed = adds_dq || feed.concerns(tile, part, held);
+        bool is_needed = adds_dq || feed.concerns(tile, part, held);
+        if constexpr (S::kParts == 1) is_needed = uniform(is_needed);  // where it sees a constant, ptxas spills
 #pragma unroll 1
         for (int head = 0; head < p.group_size; pipeline.release(step * p.group_size + head++)) {
           const unsigned stage = step * p.group_size + head;
