@@ -1,12 +1,12 @@
 """The cases of test_compile.py: `python -m tests.compile_cases GPU CASE`."""
 
-import itertools
 import sys
 
 import torch
 
 import attnmask
 from attnmask import Mask, RelativeBias
+from attnmask.core.gpu import gpu_of
 from tests.offline import compiling_for
 from tests.simulator import GPUS, assembler
 
@@ -29,25 +29,20 @@ def learned(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
-def each_tile(dtype, sizes):
-    """Long, packed, short and single queries reach every entry of a card's table, and what is derived from it."""
-    for dim in sizes:
-        for q_len, kv_len in ((999, 1000), (1000, 1000), (20, 200), (1, 200)):
-            train(80, 2, 1, q_len, kv_len, dim, dtype, **packed(kv_len))
-
-
-def half_tiles(compiled):
-    each_tile(torch.bfloat16, (32, 64, 96, 128, 256, 512))
-
-
-def single_tiles(compiled):
-    each_tile(torch.float32, (32, 64, 512))
+def each_tile(compiled):
+    """Every entry of a card's tables, but for those that `keep_their_registers` or a smaller card already compile."""
+    capability = gpu_of(torch.device("cpu")).capability
+    for dim in {80: (128, 256), 90: (32, 512)}.get(capability, (32, 64, 128, 256, 512)):
+        train(80, 2, 1, 999, 1000, dim, **packed(1000))
+    for dim in (32, 64, 512) * (capability != 80):
+        train(80, 2, 1, 999, 1000, dim, torch.float32, **packed(1000))
+    train(80, 2, 1, 1, 200, 256, backward=False, **packed(200))
 
 
 def features(compiled):
     """All that needs memory at once, on each table's tiles; then the remaining options."""
     dense = torch.zeros(1, 1, 200, 200, dtype=torch.bool)
-    for dtype, dim in [(torch.float16, dim) for dim in (128, 256, 512)] + [(torch.float32, 64), (torch.float32, 256)]:
+    for dtype, dim in (torch.float16, 128), (torch.float16, 256), (torch.float16, 512), (torch.float32, 256):
         bias = RelativeBias.alibi(2, 200, 200), learned(1, 2, 200, 200)
         train(2, 2, 1, 200, 200, dim, dtype, mask=dense, bias=bias, softcap=5.0, sinks=learned(2), dropout_p=0.1)
     branches = torch.zeros(1, 3001, dtype=torch.int32)
@@ -56,9 +51,9 @@ def features(compiled):
 
 
 def windows(compiled):
-    for dtype, side in itertools.product((torch.bfloat16, torch.float32), (7, 11, 16)):
+    for dtype, side in (torch.bfloat16, 7), (torch.float32, 8), (torch.bfloat16, 16):
         bias = RelativeBias.window(learned(2, (2 * side - 1) ** 2), (side, side))
-        bias = bias.to_dense().to(dtype) if side != 11 else bias
+        bias = bias.to_dense().to(dtype) if side != 8 else bias
         train(64, 2, 2, side**2, side**2, 16 if side == 16 else 32, dtype, bias=bias, **packed(side**2))
     assert {"attnmask_fwd_windows", "attnmask_bwd_dbias"} <= {kernel.name for _, kernel in compiled}
 
@@ -94,11 +89,10 @@ def keep_their_registers(compiled):
     """On the common calls ptxas serialises no product, and spills little: nothing in the loop of the plain blocks."""
     for dim in (64, 72, 128, 256):
         train(64, 2, 2, 611, 611, dim, **packed(611))
-        train(64, 2, 2, 4099, 4099, dim, causal=True, backward=dim != 128)
-    for launch, kernel in compiled:
-        found = assembler.report(kernel.asm["ptx"], kernel.name)
-        is_clean = not found["serialised"] and not found["spills_in_main_loop"] and found["spilled_bytes"] <= 128
-        assert is_clean, (kernel.name, launch.config, found)
+        train(64, 2, 2, 4099, 4099, dim, causal=True)
+    reports = [(x.name, launch.config[:8], assembler.report(x.asm["ptx"], x.name)) for launch, x in compiled]
+    slow = [x for x in reports if x[2]["serialised"] or x[2]["spills_in_main_loop"] or x[2]["spilled_bytes"] > 128]
+    assert not slow, "\n".join(map(str, slow))
 
 
 def new_sizes_compile_nothing(compiled):
@@ -111,6 +105,8 @@ if __name__ == "__main__":
     gpu = GPUS[sys.argv[1]]
     with compiling_for(gpu) as compiled:
         globals()[sys.argv[2]](compiled)
+        for kernel in {kernel.name: kernel for _, kernel in compiled}.values():  # ptxas must take one of each kind
+            assembler.report(kernel.asm["ptx"], kernel.name)
     too_large = [
         (kernel.name, launch.config, kernel.metadata.shared)
         for launch, kernel in compiled

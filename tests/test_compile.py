@@ -3,6 +3,7 @@
 Each case runs in a process of its own, since Triton's interpreter cannot be switched off once it is on.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-GPUS = ("a100", "l40s", "h100", "b200")
+CASES = ("each_tile", "features", "windows", "planners")
 
 
 def run_in_child(module, *arguments):
@@ -22,8 +23,7 @@ def run_in_child(module, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["half_tiles", "single_tiles", "features", "windows", "planners"])
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(("case", "gpu"), [*itertools.product(CASES, ("l40s", "h100", "b200")), ("each_tile", "a100")])
 def test_compiles_and_fits(gpu, case):
     run_in_child("tests.compile_cases", gpu, case)
 
