@@ -30,7 +30,7 @@ def learned(*shape, dtype=torch.float32):
 
 
 def each_tile(compiled):
-    """Every entry of a card's tables, but for those that `keep_their_registers` or a smaller card already compile."""
+    """Every entry of a GPU's tables, but for those that `keep_their_registers` or a smaller GPU already compile."""
     capability = gpu_of(torch.device("cpu")).capability
     for dim in {80: (128, 256), 90: (32, 512)}.get(capability, (32, 64, 128, 256, 512)):
         train(80, 2, 1, 999, 1000, dim, **packed(1000))

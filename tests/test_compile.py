@@ -1,4 +1,4 @@
-"""Every kernel and tile setting compiles for every supported card, within its memory. No GPU is needed.
+"""Every kernel and tile setting compiles for every supported GPU, within its memory. No GPU is needed.
 
 Each case runs in a process of its own, since Triton's interpreter cannot be switched off once it is on.
 """

@@ -121,6 +121,7 @@ def _show(console: Console, name: str, backend: str, phase: str, result: dict[st
     console.print(_row(name, backend, phase, f"{time:,.0f}", lead, error, *(f"{total:,.1f}" for total in totals)))
     for launch in result["launches"]:
         notes = [f"spills {launch['spilled_bytes']} bytes"] if launch["spilled_bytes"] else []
+        notes += ["IN ITS MAIN LOOP"] if launch["spills_in_main_loop"] else []
         notes += ["SERIALISED wgmma"] if launch["serialised"] else []
         costliest = Counter(launch["lines"]).most_common(lines)
         notes += [f"{line} {runs / launch['instructions']:.0%}" for line, runs in costliest]
