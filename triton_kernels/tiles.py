@@ -72,6 +72,8 @@ HOPPER_FP32 = {
     64: FP32[64],
     512: _row(*[(128, 64, 8, 3, None, 16)] * 3),
 }
+# With 64 rows, Triton 3.6 gives the pieces of dk and dv more tensor memory than there is.
+BLACKWELL_FP32 = FP32 | {64: _row((64, 32, 4, 2), (64, 32, 4, 2), (32, 32, 4, 2))}
 # The host cannot see the documents. Rows longer than this are taken to hold long ones.
 LONGEST_PACKED_ROW = 12288
 
@@ -103,7 +105,7 @@ def sums_dk_and_dv_apart(call: Call) -> bool:
 def _tables(call: Call, gpu: GPU) -> list[Table]:
     """The first of these that has an entry for the head size decides."""
     if call.q.element_size() == 4:
-        return [HOPPER_FP32 if gpu.capability == 90 else FP32]
+        return [HOPPER_FP32 if gpu.capability == 90 else BLACKWELL_FP32 if 100 <= gpu.capability < 120 else FP32]
     if gpu.capability != 90:
         return [AMPERE, BITS_16] if gpu.shared_bytes >= 160 * 1024 and _head_size(call) > 64 else [BITS_16]
     if call.table is not None or (call.bias is not None and call.bias.shape[2] > 1):
