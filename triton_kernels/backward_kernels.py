@@ -12,7 +12,8 @@ import triton.language as tl
 
 from attnmask.triton_kernels import operands, products, scores, walk
 from attnmask.triton_kernels.arguments import Layout, Pointers
-from attnmask.triton_kernels.constants import HUGE_LOGIT, INF, INTERPRETED, LOG2_SUM, ROW_MAX, STAT_ROWS, TAG
+from attnmask.triton_kernels.constants import HUGE_LOGIT, INF, LOG2_SUM, ROW_MAX, STAT_ROWS, TAG
+from attnmask.triton_kernels.integers import opaque
 from attnmask.triton_kernels.operands import Rows
 from attnmask.triton_kernels.products import Operand
 from attnmask.triton_kernels.walk import Block, Tile
@@ -218,8 +219,8 @@ def _add_to_dk_dv(
     dk, dv, dbias = sums
     queries, bias = load_queries(at, layout, block.rows, EXACT, C), scores.load_bias(at, layout, tile, block, C)
     weights, grad_logits, grad_scores = pair_gradients(queries, keys, bias, at, layout, tile, block, TESTED, EXACT, C)
-    if at.dk is None and not INTERPRETED:  # Triton 3.6 crashes as it pipelines a loop in which it has moved their cast
-        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], tl.float32, is_pure=False, pack=1)
+    if at.dk is None:  # Triton 3.6 crashes as it pipelines a loop in which it has moved their cast
+        weights = opaque(weights)
     if at.dv is not None:
         dv = products.add_weighted(
             dv, weights, Operand(queries.grad_out, at.grad_out, layout.grad_out, block.rows), C.V_DIM, C

@@ -8,8 +8,8 @@ from attnmask.triton_kernels.constants import INTERPRETED, MIX_A, MIX_B
 
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
-    """An int32, with its origin hidden from the compiler."""
-    return x if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
+    """A 32-bit value, with its origin hidden from the compiler."""
+    return x if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
 
 
 @triton.jit
